@@ -1,0 +1,1 @@
+"""Each module has `run(settings)`, which prints its tables."""

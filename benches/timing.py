@@ -1,0 +1,57 @@
+"""Times contenders side by side, and prints Markdown tables."""
+
+import math
+import time
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+
+ROUNDS = 3
+SECONDS_PER_ROUND = 0.15
+
+# Does the work once, and returns the seconds it took.
+Trial = Callable[[], float]
+
+
+@dataclass(frozen=True)
+class Settings:
+    threads: int
+    dbnetpp: Path | None
+    stock_backend: Path | None
+
+
+def timed(work: Callable[[], object]) -> Trial:
+    def trial() -> float:
+        start = time.perf_counter()
+        work()
+        return time.perf_counter() - start
+
+    return trial
+
+
+def best_ms(trials: Mapping[str, Trial], rounds: int = ROUNDS) -> dict[str, float]:
+    """Each contender's best time. They take turns, so that a noisy moment hits them all."""
+    best = dict.fromkeys(trials, math.inf)
+    for _ in range(rounds):
+        for name, trial in trials.items():
+            time.sleep(0.05)  # The last contender's threads stop spinning.
+            deadline = time.perf_counter() + SECONDS_PER_ROUND
+            while time.perf_counter() < deadline:
+                best[name] = min(best[name], trial() * 1e3)
+    return best
+
+
+class Table:
+    """Prints each row as it comes."""
+
+    def __init__(self, title: str, columns: Sequence[str]) -> None:
+        self.columns = columns
+        print(f"\n{title}\n\n| | {' | '.join(columns)} |\n|---|{'---:|' * len(columns)}", flush=True)
+
+    def row(self, label: str, figures: Mapping[str, float]) -> None:
+        cells = (_rounded(figures[column]) if column in figures else "" for column in self.columns)
+        print(f"| {label} | {' | '.join(cells)} |", flush=True)
+
+
+def _rounded(figure: float) -> str:
+    return f"{figure:.0f}" if figure >= 100 else f"{figure:.3g}"

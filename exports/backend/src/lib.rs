@@ -1,0 +1,1 @@
+//! `libtriton_rustops.so`: the entry points that Triton looks up.

@@ -1,0 +1,14 @@
+"""Where `make` puts things."""
+
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parents[1]
+DEPS = ROOT / ".deps"
+DIST = ROOT / "dist"
+
+BACKENDS = DIST / "backends"
+OP_LIBRARY = DIST / "lib/librustops_ort.so"
+TRITON = DEPS / "triton/pytriton/tritonserver"
+OLDEST_ORT = DEPS / "oldest-ort/onnxruntime/capi/libonnxruntime.so.1.19.2"
+PEERS = DEPS / "peers"
+MMDEPLOY_OPS = PEERS / "mmdeploy/lib/libmmdeploy_onnxruntime_ops.so"

@@ -1,0 +1,12 @@
+//! What CPU kernels share: threads, scratch memory, SIMD, GEMM and sampling.
+
+pub mod bilinear;
+pub mod floats;
+pub mod gemm;
+pub mod planes;
+mod shared;
+pub mod simd;
+mod system;
+
+pub use shared::SharedSlice;
+pub use system::{Cpu, Host, Scratch, SerialHost, available_threads};

@@ -1,0 +1,134 @@
+//! Feature maps rearranged for sampling: a few channels side by side, inside a border of zeros.
+//!
+//! One vector load then reads a pixel of every channel, and the four corners of a sample need no bounds test.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch};
+
+use super::simd::{MAX_LANES, load_partial, store_partial, transpose, zero_square};
+use crate::{Result, ensure};
+
+/// The size of a plane, and where its pixels lie once it has a border.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Frame {
+    height: usize,
+    width: usize,
+}
+
+impl Frame {
+    /// f32 coordinates tell pixels apart up to here.
+    const MAX_SIDE: usize = 1 << 23;
+
+    pub fn new(height: usize, width: usize) -> Result<Self> {
+        let frame = Self { height, width };
+        ensure!(
+            height.max(width) <= Self::MAX_SIDE && i32::try_from(frame.positions()).is_ok(),
+            "a {height} x {width} feature map is over the limit of 2^23 pixels a side and 2^31 in all"
+        );
+        Ok(frame)
+    }
+
+    #[inline(always)]
+    pub fn height(self) -> usize {
+        self.height
+    }
+
+    #[inline(always)]
+    pub fn width(self) -> usize {
+        self.width
+    }
+
+    /// Positions from one row to the next. One zero serves as the end of a row and the start of the next.
+    #[inline(always)]
+    pub fn stride(self) -> usize {
+        self.width + 1
+    }
+
+    #[inline(always)]
+    pub fn position(self, y: usize, x: usize) -> usize {
+        (y + 1) * self.stride() + x + 1
+    }
+
+    /// The top left of four zeros, for samples that miss the plane.
+    #[inline(always)]
+    pub fn void(self) -> usize {
+        (self.height + 1) * self.stride()
+    }
+
+    #[inline(always)]
+    pub fn positions(self) -> usize {
+        self.void() + self.stride() + 2
+    }
+}
+
+/// Interleaves `source`, which holds `channels` planes (one vector's worth at most), into `block`.
+pub fn interleave(level: Level, frame: Frame, channels: usize, source: &[f32], block: &mut [f32]) {
+    assert_eq!(source.len(), channels * frame.height * frame.width);
+    assert_eq!(block.len(), channels * frame.positions());
+    dispatch!(level, simd => interleave_rows(simd, frame, channels, source, block));
+}
+
+#[inline(always)]
+fn interleave_rows<S: Simd>(simd: S, frame: Frame, channels: usize, source: &[f32], block: &mut [f32]) {
+    let (lanes, Frame { height, width }) = (S::f32s::LEN, frame);
+    assert!(channels <= lanes);
+    block[..frame.position(0, 0) * channels].fill(0.0);
+    for y in 0..height {
+        // Loads and stores may run past the row. What they spill is overwritten by the next.
+        for x in (0..width).step_by(lanes) {
+            let mut square = zero_square(simd);
+            for channel in 0..lanes {
+                if channel < channels {
+                    square[channel] = load_partial(simd, &source[(channel * height + y) * width + x..]);
+                }
+            }
+            let square = transpose::<S>(square);
+            for pixel in 0..lanes {
+                if x + pixel < width {
+                    store_partial::<S>(square[pixel], &mut block[frame.position(y, x + pixel) * channels..]);
+                }
+            }
+        }
+        store_partial::<S>(S::f32s::splat(simd, 0.0), &mut block[frame.position(y, width) * channels..]);
+    }
+    block[frame.void() * channels..].fill(0.0);
+}
+
+/// Planes that [`interleave`] wrote.
+#[derive(Clone, Copy)]
+pub struct Block<'a> {
+    values: &'a [f32],
+    frame: Frame,
+    channels: usize,
+}
+
+impl<'a> Block<'a> {
+    /// Values that must follow a block, since a narrow one is still read a whole vector at a time.
+    pub const SLACK: usize = MAX_LANES;
+
+    /// The block at the start of `values`.
+    pub fn new(values: &'a [f32], frame: Frame, channels: usize) -> Self {
+        Self { values: &values[..frame.positions() * channels + Self::SLACK], frame, channels }
+    }
+
+    #[inline(always)]
+    pub fn frame(&self) -> Frame {
+        self.frame
+    }
+
+    #[inline(always)]
+    pub fn channels(&self) -> usize {
+        self.channels
+    }
+
+    /// Every channel at `position`. The lanes after them are arbitrary.
+    ///
+    /// # Safety
+    /// `position` is below the frame's `positions()`.
+    #[inline(always)]
+    pub unsafe fn pixel<S: Simd>(&self, simd: S, position: usize) -> S::f32s {
+        let start = position * self.channels;
+        // SAFETY: `new` checked that a whole vector follows the start of the last position.
+        S::f32s::from_slice(simd, unsafe { self.values.get_unchecked(start..start + S::f32s::LEN) })
+    }
+}

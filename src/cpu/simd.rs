@@ -1,0 +1,98 @@
+//! Small additions to `fearless_simd`.
+//!
+//! A function that is generic over [`Simd`] must be `#[inline(always)]`, and so must any closure that
+//! holds vectors: only code inlined into `dispatch!` is compiled for the chosen instruction set.
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch};
+
+/// Floats in the widest vector of any instruction set.
+pub const MAX_LANES: usize = 16;
+
+/// Floats in one vector.
+pub fn lanes(level: Level) -> usize {
+    fn of<S: Simd>(_: S) -> usize {
+        S::f32s::LEN
+    }
+    dispatch!(level, simd => of(simd))
+}
+
+/// Every instruction set that this machine can run.
+pub fn supported_levels() -> Vec<Level> {
+    let best = Level::new();
+    #[cfg(target_arch = "x86_64")]
+    let levels = [
+        best.as_avx512().map(Level::Avx512),
+        best.as_avx2().map(Level::Avx2),
+        best.as_sse4_2().map(Level::Sse4_2),
+        best.as_sse2().map(Level::Sse2),
+    ];
+    #[cfg(not(target_arch = "x86_64"))]
+    let levels = [Some(best)];
+    levels.into_iter().flatten().collect()
+}
+
+/// The vector at the start of `values`.
+#[inline(always)]
+pub fn load<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
+    S::f32s::from_slice(simd, &values[..S::f32s::LEN])
+}
+
+/// Writes `vector` at the start of `values`.
+#[inline(always)]
+pub fn store<S: Simd>(vector: S::f32s, values: &mut [f32]) {
+    vector.store_slice(&mut values[..S::f32s::LEN]);
+}
+
+/// As [`load`], with zeros in the lanes that `values` is too short for.
+#[inline(always)]
+pub fn load_partial<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
+    if values.len() >= S::f32s::LEN {
+        return load(simd, values);
+    }
+    let mut padded = [0.0; MAX_LANES];
+    padded[..values.len()].copy_from_slice(values);
+    load(simd, &padded)
+}
+
+/// As [`store`], dropping the lanes that `values` is too short for.
+#[inline(always)]
+pub fn store_partial<S: Simd>(vector: S::f32s, values: &mut [f32]) {
+    if values.len() >= S::f32s::LEN {
+        return store::<S>(vector, values);
+    }
+    let mut padded = [0.0; MAX_LANES];
+    store::<S>(vector, &mut padded);
+    values.copy_from_slice(&padded[..values.len()]);
+}
+
+/// As many vectors as one has lanes. Any entries after those are ignored.
+pub type Square<S> = [<S as Simd>::f32s; MAX_LANES];
+
+#[inline(always)]
+pub fn zero_square<S: Simd>(simd: S) -> Square<S> {
+    [S::f32s::splat(simd, 0.0); MAX_LANES]
+}
+
+#[inline(always)]
+pub fn transpose<S: Simd>(square: Square<S>) -> Square<S> {
+    // One round for each halving of the lanes. Written out, so that the square stays in registers.
+    let mut square = shuffle::<S>(shuffle::<S>(square));
+    if S::f32s::LEN >= 8 {
+        square = shuffle::<S>(square);
+    }
+    if S::f32s::LEN >= 16 {
+        square = shuffle::<S>(square);
+    }
+    square
+}
+
+#[inline(always)]
+fn shuffle<S: Simd>(square: Square<S>) -> Square<S> {
+    let half = S::f32s::LEN / 2;
+    let mut shuffled = square;
+    for row in 0..half {
+        (shuffled[2 * row], shuffled[2 * row + 1]) = square[row].interleave(square[row + half]);
+    }
+    shuffled
+}

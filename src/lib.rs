@@ -1,0 +1,9 @@
+//! OpenMMLab's custom ONNX ops, and the Triton backend that serves them. `docs/architecture.md` is the map.
+
+pub mod cpu;
+pub mod error;
+pub mod ops;
+pub mod runtime;
+pub mod tensor;
+
+pub use error::{Error, Result};

@@ -1,0 +1,117 @@
+//! What an op tells the rest of the program about itself.
+
+use super::{Attributes, Call, Dim, Shapes, Tensor};
+use crate::Result;
+use crate::cpu::Cpu;
+use crate::tensor::DType;
+
+pub const FLOATS: &[DType] = &[DType::F32, DType::F16];
+
+/// An op's names and signature. It is the only description: registration, rewriting and the docs all read it.
+pub struct Declaration {
+    pub name: &'static str,
+    /// Other names that exporters write for it.
+    pub aliases: &'static [&'static str],
+    /// The domains that exporters write it in. `""` is ONNX's default domain.
+    pub domains: &'static [&'static str],
+    /// Whether the name alone identifies it, as it does for TensorRT. Then rewriting accepts any domain.
+    pub any_domain: bool,
+    /// What [`PortType::Main`] may be.
+    pub types: &'static [DType],
+    pub inputs: &'static [Port],
+    pub outputs: &'static [Port],
+    /// Reads and checks a node's attributes.
+    pub build: fn(&Attributes) -> Result<Box<dyn Op>>,
+}
+
+impl Declaration {
+    /// Defaults for an OpenMMLab op on floats, to fill in with `..`.
+    pub const fn new(name: &'static str, build: fn(&Attributes) -> Result<Box<dyn Op>>) -> Self {
+        let domains = &["mmdeploy", "mmcv"];
+        Self {
+            name,
+            aliases: &[],
+            domains,
+            any_domain: true,
+            types: FLOATS,
+            inputs: &[],
+            outputs: &[],
+            build,
+        }
+    }
+
+    pub fn names(&self) -> impl Iterator<Item = &'static str> {
+        std::iter::once(self.name).chain(self.aliases.iter().copied())
+    }
+
+    pub fn answers_to(&self, domain: &str, name: &str) -> bool {
+        let domain = if domain == "ai.onnx" { "" } else { domain };
+        self.names().any(|own| own == name) && (self.any_domain || self.domains.contains(&domain))
+    }
+
+    /// The input whose element type picks the op's variant.
+    pub fn main_input(&self) -> Option<usize> {
+        self.inputs.iter().position(|port| port.dtype == PortType::Main)
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum PortType {
+    /// One of the declaration's `types`, the same on every such port.
+    Main,
+    /// An input that the kernel converts itself, such as f32 boxes beside f16 features, or int32 indices.
+    Any,
+    Fixed(DType),
+}
+
+/// An input or an output.
+#[derive(Clone, Copy, Debug)]
+pub struct Port {
+    pub name: &'static str,
+    pub dtype: PortType,
+    pub optional: bool,
+}
+
+impl Port {
+    pub const fn main(name: &'static str) -> Self {
+        Self { name, dtype: PortType::Main, optional: false }
+    }
+
+    pub const fn any(name: &'static str) -> Self {
+        Self { dtype: PortType::Any, ..Self::main(name) }
+    }
+
+    pub const fn fixed(name: &'static str, dtype: DType) -> Self {
+        Self { dtype: PortType::Fixed(dtype), ..Self::main(name) }
+    }
+
+    pub const fn optional(self) -> Self {
+        Self { optional: true, ..self }
+    }
+
+    /// The element type in the variant for `main`, unless it can be any.
+    pub fn dtype_for(&self, main: DType) -> Option<DType> {
+        match self.dtype {
+            PortType::Main => Some(main),
+            PortType::Any => None,
+            PortType::Fixed(dtype) => Some(dtype),
+        }
+    }
+}
+
+/// One node, with its attributes read. Several threads may run it at once.
+pub trait Op: Send + Sync {
+    /// Each output's shape, as far as `inputs` tell it, or `None` for an unknown rank.
+    ///
+    /// This serves both shape inference and allocation. It checks nothing: the inputs may be partly unknown,
+    /// or wrong. A size that depends on the data is [`Dim::Unknown`].
+    fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>>;
+
+    /// Does once, before any CPU run, the work that depends only on constant inputs.
+    fn prepare_cpu(&mut self, _cpu: &Cpu, _constants: &[Option<Tensor>]) -> Result<()> {
+        Ok(())
+    }
+
+    /// Checks the inputs, and writes every element of every output.
+    fn run_cpu(&self, call: &Call<Cpu>) -> Result<()>;
+}

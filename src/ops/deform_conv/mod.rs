@@ -1,0 +1,201 @@
+//! Deformable convolution: DCNv2, and DCNv1, which is DCNv2 without mask and bias.
+
+mod cpu;
+
+use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes, Tensor};
+use crate::cpu::Cpu;
+use crate::{Result, bail, ensure};
+
+const DOMAINS: &[&str] = &["mmdeploy", "mmcv", ""];
+
+pub const OPS: &[Declaration] = &[
+    Declaration {
+        aliases: &["ModulatedDeformConv2d"],
+        domains: DOMAINS,
+        inputs: &[
+            Port::main("input"),
+            Port::any("offset"),
+            Port::any("mask"),
+            Port::any("weight"),
+            Port::any("bias").optional(),
+        ],
+        outputs: &[Port::main("output")],
+        ..Declaration::new("MMCVModulatedDeformConv2d", |attributes| DeformConv::build(attributes, true))
+    },
+    Declaration {
+        domains: DOMAINS,
+        inputs: &[Port::main("input"), Port::any("offset"), Port::any("weight")],
+        outputs: &[Port::main("output")],
+        ..Declaration::new("MMCVDeformConv2d", |attributes| DeformConv::build(attributes, false))
+    },
+];
+
+const INPUT: usize = 0;
+const OFFSET: usize = 1;
+const MASK: usize = 2;
+const BIAS: usize = 4;
+
+/// How the kernel moves along the height or the width.
+#[derive(Clone, Copy, Debug)]
+struct Axis {
+    stride: usize,
+    padding: usize,
+    dilation: usize,
+}
+
+impl Axis {
+    fn output_size(self, input: usize, kernel: usize) -> Option<usize> {
+        let reach = self.dilation.checked_mul(kernel.checked_sub(1)?)? + 1;
+        Some(input.checked_add(2 * self.padding)?.checked_sub(reach)? / self.stride + 1)
+    }
+}
+
+/// A call's sizes, checked against each other. Pairs are (height, width).
+#[derive(Clone, Copy, Debug)]
+struct Geometry {
+    images: usize,
+    input: [usize; 2],
+    output: [usize; 2],
+    axes: [Axis; 2],
+    filter: Filter,
+}
+
+/// The sizes that follow from the weight alone.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+struct Filter {
+    channels: usize,
+    output_channels: usize,
+    kernel: [usize; 2],
+    groups: usize,
+    deform_groups: usize,
+}
+
+impl Filter {
+    fn taps(&self) -> usize {
+        self.kernel[0] * self.kernel[1]
+    }
+}
+
+struct DeformConv {
+    modulated: bool,
+    axes: [Axis; 2],
+    groups: usize,
+    deform_groups: usize,
+    /// Present when the weight is a constant.
+    packed: Option<cpu::PackedWeight>,
+}
+
+impl DeformConv {
+    fn build(attributes: &Attributes, modulated: bool) -> Result<Box<dyn Op>> {
+        let pair = |name, least| match attributes.sizes(name, least)?.as_deref() {
+            None => Ok([least; 2]),
+            Some(&[both]) => Ok([both; 2]),
+            Some(&[height, width]) => Ok([height, width]),
+            // mmdeploy's DCNv1 repeats each padding, which is not ONNX's order.
+            Some(&[top, bottom, left, right]) if name == "padding" && top == bottom && left == right => {
+                Ok([top, left])
+            }
+            Some(other) => bail!("attribute '{name}' must be (height, width), not {other:?}"),
+        };
+        let (stride, padding, dilation) = (pair("stride", 1)?, pair("padding", 0)?, pair("dilation", 1)?);
+        let count = |names| attributes.size(attributes.spelling(names), 1, Some(1));
+        Ok(Box::new(Self {
+            modulated,
+            axes: [0, 1].map(|i| Axis { stride: stride[i], padding: padding[i], dilation: dilation[i] }),
+            groups: count(&["groups", "group"])?,
+            deform_groups: count(&["deform_groups", "deformable_groups", "deformable_group"])?,
+            packed: None,
+        }))
+    }
+
+    fn weight_input(&self) -> usize {
+        if self.modulated { 3 } else { 2 }
+    }
+
+    fn filter(&self, weight: &[usize]) -> Result<Filter> {
+        let Self { groups, deform_groups, .. } = *self;
+        let &[output_channels, group_channels, height, width] = weight else {
+            bail!("weight {weight:?} must have 4 axes");
+        };
+        ensure!(!weight.contains(&0), "weight {weight:?} is empty");
+        let channels = group_channels * groups;
+        ensure!(output_channels % groups == 0, "weight {weight:?} does not divide into {groups} groups");
+        ensure!(
+            channels % deform_groups == 0,
+            "the {channels} channels that weight {weight:?} takes do not divide into {deform_groups} deform groups"
+        );
+        Ok(Filter { channels, output_channels, kernel: [height, width], groups, deform_groups })
+    }
+
+    fn geometry<Device>(&self, call: &Call<Device>) -> Result<Geometry> {
+        let weight = self.weight_input();
+        let filter = self.filter(call.input(weight)?.shape())?;
+        let [images, _, height, width] = call.dims(INPUT)?;
+        call.expect_shape(INPUT, &[images, filter.channels, height, width], weight)?;
+        let (Some(rows), Some(columns)) = (
+            self.axes[0].output_size(height, filter.kernel[0]),
+            self.axes[1].output_size(width, filter.kernel[1]),
+        ) else {
+            bail!("{} is smaller than the kernel of {}", call.describe(INPUT), call.describe(weight));
+        };
+        let points = filter.deform_groups * filter.taps();
+        call.expect_shape(OFFSET, &[images, 2 * points, rows, columns], INPUT)?;
+        if self.modulated {
+            call.expect_shape(MASK, &[images, points, rows, columns], INPUT)?;
+        }
+        if has_bias(call) {
+            call.expect_shape(BIAS, &[filter.output_channels], weight)?;
+        }
+        Ok(Geometry { images, input: [height, width], output: [rows, columns], axes: self.axes, filter })
+    }
+}
+
+/// Old exporters write an empty tensor for "no bias".
+fn has_bias<Device>(call: &Call<Device>) -> bool {
+    call.optional(BIAS).is_some_and(|bias| !bias.is_empty())
+}
+
+impl Op for DeformConv {
+    fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
+        let weight = self.weight_input();
+        let side = |axis: usize| {
+            let kernel = inputs.dim(weight, axis).size();
+            match inputs.dim(INPUT, axis).map(|size| self.axes[axis - 2].output_size(size, kernel?)) {
+                Dim::Unknown => inputs.dim(OFFSET, axis).map(Some),
+                known => known,
+            }
+        };
+        vec![Some(vec![inputs.dim(INPUT, 0), inputs.dim(weight, 0), side(2), side(3)])]
+    }
+
+    fn prepare_cpu(&mut self, cpu: &Cpu, constants: &[Option<Tensor>]) -> Result<()> {
+        if let Some(Some(weight)) = constants.get(self.weight_input()) {
+            self.packed =
+                Some(cpu::PackedWeight::new(cpu, self.filter(weight.shape())?, &weight.floats(cpu)?)?);
+        }
+        Ok(())
+    }
+
+    fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
+        let geometry = self.geometry(call)?;
+        let packed_now;
+        let weight = match &self.packed {
+            Some(packed) => packed,
+            None => {
+                let weight = call.floats(self.weight_input())?;
+                packed_now = cpu::PackedWeight::new(&call.device, geometry.filter, &weight)?;
+                &packed_now
+            }
+        };
+        let mask = self.modulated.then(|| call.floats(MASK)).transpose()?;
+        let bias = has_bias(call).then(|| call.floats(BIAS)).transpose()?;
+        let operands = cpu::Operands {
+            input: &call.floats(INPUT)?,
+            offset: &call.floats(OFFSET)?,
+            mask: mask.as_deref(),
+            weight,
+            bias: bias.as_deref(),
+        };
+        call.fill_floats(0, None, |output| cpu::convolve(&call.device, &geometry, &operands, output))
+    }
+}

@@ -1,0 +1,26 @@
+//! The ops: a module for each family, and the types that declare them.
+
+mod attributes;
+mod call;
+mod declaration;
+mod shape;
+pub mod standalone;
+
+mod deform_conv;
+
+pub use attributes::{Attribute, Attributes};
+pub use call::{Call, MAX_ELEMENTS, Outputs, Tensor};
+pub use declaration::{Declaration, FLOATS, Op, Port, PortType};
+pub use shape::{Dim, Shapes};
+
+const FAMILIES: &[&[Declaration]] = &[deform_conv::OPS];
+
+/// Every op that we have.
+pub fn registry() -> impl Iterator<Item = &'static Declaration> {
+    FAMILIES.iter().copied().flatten()
+}
+
+/// The op that a node of this domain and type means, if it is one of ours.
+pub fn find(domain: &str, name: &str) -> Option<&'static Declaration> {
+    registry().find(|op| op.answers_to(domain, name))
+}

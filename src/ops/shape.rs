@@ -1,0 +1,37 @@
+//! Shapes that may be partly unknown.
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Dim {
+    Fixed(usize),
+    /// Known only by a name, such as "batch". The number stands for that name, and ops just pass it on.
+    Named(usize),
+    Unknown,
+}
+
+impl Dim {
+    pub fn size(self) -> Option<usize> {
+        if let Self::Fixed(size) = self { Some(size) } else { None }
+    }
+
+    /// A size computed from this one, if this one is known and `compute` succeeds.
+    pub fn map(self, compute: impl FnOnce(usize) -> Option<usize>) -> Self {
+        self.size().and_then(compute).map_or(Self::Unknown, Self::Fixed)
+    }
+
+    pub fn times(self, other: Self) -> Self {
+        self.map(|size| size.checked_mul(other.size()?))
+    }
+}
+
+/// The shapes of a node's inputs. An absent input and one of unknown rank are both `None`.
+pub struct Shapes(pub Vec<Option<Vec<Dim>>>);
+
+impl Shapes {
+    pub fn of(&self, input: usize) -> Option<&[Dim]> {
+        self.0.get(input)?.as_deref()
+    }
+
+    pub fn dim(&self, input: usize, axis: usize) -> Dim {
+        self.of(input).and_then(|dims| dims.get(axis)).copied().unwrap_or(Dim::Unknown)
+    }
+}

@@ -1,0 +1,155 @@
+//! The life of one node's kernel: create, compute, destroy.
+
+use std::ffi::{c_char, c_void};
+
+use ort::sys;
+
+use super::host::SessionHost;
+use super::{Variant, attributes};
+use crate::cpu::{Cpu, SerialHost};
+use crate::ops::{Attributes, Call, Declaration, Op, Outputs, Tensor};
+use crate::runtime::api::{call, describe, get, signed, status_of};
+use crate::tensor::DType;
+use crate::{Error, Result};
+
+struct Kernel {
+    /// Names the node in errors.
+    label: String,
+    declaration: &'static Declaration,
+    op: Box<dyn Op>,
+    /// Which outputs the node names.
+    wanted: Vec<bool>,
+}
+
+pub unsafe extern "system" fn create(
+    op: *const sys::OrtCustomOp,
+    _: *const sys::OrtApi,
+    info: *const sys::OrtKernelInfo,
+    kernel: *mut *mut c_void,
+) -> sys::OrtStatusPtr {
+    // SAFETY: ORT keeps `info` alive during the callback, and gives the kernel back to `destroy`,
+    // even after a failure here.
+    status_of(|| unsafe {
+        *kernel = std::ptr::null_mut();
+        *kernel = Box::into_raw(Box::new(Kernel::new(Variant::behind(op), info)?)).cast();
+        Ok(())
+    })
+}
+
+pub unsafe extern "system" fn compute(
+    kernel: *mut c_void,
+    context: *mut sys::OrtKernelContext,
+) -> sys::OrtStatusPtr {
+    // SAFETY: `create` made the kernel, and the context lives during the callback.
+    status_of(|| unsafe {
+        let kernel = &*kernel.cast::<Kernel>();
+        kernel.run(context).map_err(|error| error.within(&kernel.label))
+    })
+}
+
+pub unsafe extern "system" fn destroy(kernel: *mut c_void) {
+    if !kernel.is_null() {
+        // SAFETY: `create` boxed it, and ORT is done with it.
+        let kernel = unsafe { Box::from_raw(kernel.cast::<Kernel>()) };
+        let _ = crate::error::guard(|| {
+            drop(kernel);
+            Ok(())
+        });
+    }
+}
+
+impl Kernel {
+    /// # Safety
+    /// `info` is live.
+    unsafe fn new(variant: &Variant, info: *const sys::OrtKernelInfo) -> Result<Self> {
+        let declaration = variant.declaration;
+        // SAFETY: only `info` is read, and constants live as long as the session.
+        unsafe {
+            let output_name =
+                |index| text(|name, len| call!(KernelInfo_GetOutputName(info, index, name, len)));
+            let outputs: Vec<_> = (0..get!(KernelInfo_GetOutputCount(info))?).map(output_name).collect();
+            let label = match text(|name, len| call!(KernelInfo_GetNodeName(info, name, len))) {
+                name if name.is_empty() => {
+                    format!("the {} node that gives '{}'", declaration.name, outputs.join("', '"))
+                }
+                name => format!("{} node '{name}'", declaration.name),
+            };
+            let build = || {
+                let mut op = (declaration.build)(&Attributes(&|name| attributes::of_kernel(info, name)))?;
+                let constants: Vec<_> =
+                    (0..get!(KernelInfo_GetInputCount(info))?).map(|i| constant(info, i)).collect();
+                op.prepare_cpu(&Cpu::new(&SerialHost), &constants)?;
+                Ok(op)
+            };
+            let op = build().map_err(|error: Error| error.within(&label))?;
+            Ok(Self { label, declaration, op, wanted: outputs.iter().map(|name| !name.is_empty()).collect() })
+        }
+    }
+
+    /// # Safety
+    /// `context` is live, and belongs to this node.
+    unsafe fn run(&self, context: *mut sys::OrtKernelContext) -> Result<()> {
+        // SAFETY: the context holds its inputs until the callback returns.
+        let (inputs, host) = unsafe {
+            let input = |index| tensor(get!(KernelContext_GetInput(context, index))?);
+            let inputs: Result<_> = (0..get!(KernelContext_GetInputCount(context))?).map(input).collect();
+            (inputs?, SessionHost::new(context))
+        };
+        let outputs = ContextOutputs { context, wanted: &self.wanted };
+        self.op.run_cpu(&Call::new(Cpu::new(&host), self.declaration, &*self.op, inputs, &outputs)?)
+    }
+}
+
+fn text(read: impl Fn(*mut c_char, *mut usize) -> Result<()>) -> String {
+    attributes::to_string(bytemuck::cast_slice(&attributes::list(read).unwrap_or_default()))
+}
+
+/// # Safety
+/// `value` is null, or live and unchanged for `'a`.
+unsafe fn tensor<'a>(value: *const sys::OrtValue) -> Result<Option<Tensor<'a>>> {
+    if value.is_null() {
+        return Ok(None);
+    }
+    // SAFETY: as the caller promises.
+    unsafe {
+        let (dtype, shape, address) = describe(value)?;
+        Ok(Some(Tensor::new(dtype, shape, address)))
+    }
+}
+
+/// An input that is an initializer which no request can override.
+///
+/// # Safety
+/// `info` is live for `'a`.
+unsafe fn constant<'a>(info: *const sys::OrtKernelInfo, input: usize) -> Option<Tensor<'a>> {
+    let mut is_constant = 0;
+    // SAFETY: as the caller promises.
+    unsafe {
+        let value = get!(KernelInfoGetConstantInput_tensor(info, input, &mut is_constant)).ok()?;
+        if is_constant == 0 { None } else { tensor(value).ok()? }
+    }
+}
+
+struct ContextOutputs<'a> {
+    context: *mut sys::OrtKernelContext,
+    wanted: &'a [bool],
+}
+
+// SAFETY: ORT gives each output memory of its own, of the type that the variant declares.
+unsafe impl Outputs for ContextOutputs<'_> {
+    fn is_wanted(&self, index: usize) -> bool {
+        self.wanted.get(index) == Some(&true)
+    }
+
+    fn allocate(&self, index: usize, _: DType, shape: &[usize]) -> Result<*mut u8> {
+        let dims = signed(shape);
+        // SAFETY: the context outlives `self`.
+        unsafe {
+            let value = get!(KernelContext_GetOutput(self.context, index, dims.as_ptr(), dims.len()))?;
+            if value.is_null() {
+                return Err(Error::invalid(format!("the node has no output {index}")));
+            }
+            Ok(get!(GetTensorMutableData(value))?.cast())
+        }
+    }
+}

@@ -1,0 +1,112 @@
+//! Runs a case on every target, and compares outputs with a reference.
+#![allow(dead_code, reason = "each test program uses its own part")]
+
+use proptest::test_runner::{Config, RngSeed};
+use rustops::Result;
+use rustops::cpu::simd::supported_levels;
+use rustops::cpu::{Cpu, SerialHost};
+use rustops::ops::standalone::Case;
+use rustops::ops::{Declaration, find};
+use rustops::tensor::{DType, HostTensor};
+
+/// The same `cases` on every run.
+pub fn seeded(cases: u32) -> Config {
+    Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
+}
+
+fn declaration(op: &str) -> &'static Declaration {
+    find("mmdeploy", op).expect("a registered op")
+}
+
+/// Every way in which this machine can run the case: a label, and the outputs.
+pub fn run_everywhere(op: &str, case: &Case) -> Vec<(String, Result<Vec<HostTensor>>)> {
+    let declaration = declaration(op);
+    let mut runs = Vec::new();
+    for level in supported_levels() {
+        // The second setting cuts the work finely, and treats every input as a constant.
+        for (threads, prepared) in [(1, false), (16, true)] {
+            let cpu = Cpu { host: &SerialHost, level, threads };
+            let outputs = case.build(declaration).and_then(|mut built| {
+                if prepared {
+                    built.prepare_cpu(&cpu, &case.tensors())?;
+                }
+                case.run_cpu(declaration, &*built, cpu)
+            });
+            runs.push((format!("{op} on {level:?}, cut for {threads} threads"), outputs));
+        }
+    }
+    runs
+}
+
+/// A reference's output. NaN must be matched by NaN.
+#[derive(Clone, Debug)]
+pub struct Expected {
+    pub shape: Vec<usize>,
+    pub values: Vec<f64>,
+}
+
+impl From<&HostTensor> for Expected {
+    fn from(tensor: &HostTensor) -> Self {
+        Self { shape: tensor.shape().to_vec(), values: tensor.to_f64() }
+    }
+}
+
+/// Asserts the outputs on every target. `tolerance` is absolute up to 1, and relative beyond.
+/// An f16 output is also allowed its rounding.
+#[track_caller]
+pub fn assert_outputs(op: &str, case: &Case, expected: &[Expected], tolerance: f64) {
+    for (target, outputs) in run_everywhere(op, case) {
+        let outputs = outputs.unwrap_or_else(|error| panic!("{target}: {error}"));
+        assert_eq!(outputs.len(), expected.len(), "{target}: number of outputs");
+        for (output, (actual, expected)) in outputs.iter().zip(expected).enumerate() {
+            assert_eq!(actual.shape(), expected.shape, "{target}: shape of output {output}");
+            let allowed = match actual.dtype() {
+                DType::F32 => tolerance,
+                DType::F16 => tolerance + 2f64.powi(-11),
+                _ => 0.0,
+            };
+            for (index, (got, &want)) in actual.to_f64().into_iter().zip(&expected.values).enumerate() {
+                let is_close = want.is_finite() && (got - want).abs() <= allowed * want.abs().max(1.0);
+                assert!(
+                    is_close || got == want || (got.is_nan() && want.is_nan()),
+                    "{target}: output {output}[{index}] is {got}, not {want}"
+                );
+            }
+        }
+    }
+}
+
+/// Asserts that every target refuses the case, with all of `parts` in its message.
+#[track_caller]
+pub fn assert_refused(op: &str, case: &Case, parts: &[&str]) {
+    for (target, outputs) in run_everywhere(op, case) {
+        let Err(error) = outputs else { panic!("{target} accepted the case") };
+        assert!(parts.iter().all(|part| error.message.contains(part)), "{target}: {error}");
+    }
+}
+
+/// Replaces about one value in five with one that a careless kernel would index by.
+pub fn make_wild(tensor: &mut HostTensor, rng: &mut fastrand::Rng) {
+    const WILD: [f32; 8] = [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 1e30, -1e30, 3e9, -3e9, 70_000.0];
+    for value in tensor.values_mut::<f32>() {
+        if rng.u8(..5) == 0 {
+            *value = WILD[rng.usize(..WILD.len())];
+        }
+    }
+}
+
+/// Bilinear interpolation of a row-major plane that is zero outside.
+pub fn sample_with_zeros(plane: &[f64], [height, width]: [usize; 2], y: f64, x: f64) -> f64 {
+    if !(y > -1.0 && y < height as f64 && x > -1.0 && x < width as f64) {
+        return 0.0;
+    }
+    let mut sum = 0.0;
+    for i in [y.floor(), y.floor() + 1.0] {
+        for j in [x.floor(), x.floor() + 1.0] {
+            if i >= 0.0 && i < height as f64 && j >= 0.0 && j < width as f64 {
+                sum += (1.0 - (y - i).abs()) * (1.0 - (x - j).abs()) * plane[i as usize * width + j as usize];
+            }
+        }
+    }
+    sum
+}
