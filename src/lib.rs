@@ -1,6 +1,7 @@
 //! OpenMMLab's custom ONNX ops, and the Triton backend that serves them. `docs/architecture.md` is the map.
 
 pub mod cpu;
+pub mod cuda;
 pub mod error;
 pub mod ops;
 pub mod runtime;

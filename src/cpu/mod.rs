@@ -3,6 +3,7 @@
 pub mod bilinear;
 pub mod floats;
 pub mod gemm;
+pub mod math;
 pub mod planes;
 mod shared;
 pub mod simd;

@@ -6,14 +6,36 @@ mod declaration;
 mod shape;
 pub mod standalone;
 
+mod attention;
+mod bev_pool;
+mod deform_attention;
 mod deform_conv;
+mod grid_sample;
+mod indexing;
+mod nms;
+mod normalize;
+mod resample;
+mod roi_align;
+mod scan;
 
 pub use attributes::{Attribute, Attributes};
 pub use call::{Call, MAX_ELEMENTS, Outputs, Tensor};
 pub use declaration::{Declaration, FLOATS, Op, Port, PortType};
 pub use shape::{Dim, Shapes};
 
-const FAMILIES: &[&[Declaration]] = &[deform_conv::OPS];
+const FAMILIES: &[&[Declaration]] = &[
+    deform_conv::OPS,
+    grid_sample::OPS,
+    roi_align::OPS,
+    deform_attention::OPS,
+    resample::OPS,
+    bev_pool::OPS,
+    nms::OPS,
+    normalize::OPS,
+    attention::OPS,
+    indexing::OPS,
+    scan::OPS,
+];
 
 /// Every op that we have.
 pub fn registry() -> impl Iterator<Item = &'static Declaration> {

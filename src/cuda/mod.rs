@@ -1,0 +1,1 @@
+//! What CUDA kernels share: the driver, modules and workspace.

@@ -1,0 +1,5 @@
+//! Scaled dot-product attention.
+
+use super::Declaration;
+
+pub const OPS: &[Declaration] = &[];

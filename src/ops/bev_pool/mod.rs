@@ -1,0 +1,5 @@
+//! BEVDet's pooling.
+
+use super::Declaration;
+
+pub const OPS: &[Declaration] = &[];

@@ -1,0 +1,5 @@
+//! Deformable attention and DCNv3.
+
+use super::Declaration;
+
+pub const OPS: &[Declaration] = &[];

@@ -1,0 +1,5 @@
+//! Gathers, anchor grids and marks.
+
+use super::Declaration;
+
+pub const OPS: &[Declaration] = &[];

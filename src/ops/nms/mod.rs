@@ -1,0 +1,5 @@
+//! Non-maximum suppression.
+
+use super::Declaration;
+
+pub const OPS: &[Declaration] = &[];

@@ -1,0 +1,5 @@
+//! Instance and layer normalisation.
+
+use super::Declaration;
+
+pub const OPS: &[Declaration] = &[];

@@ -1,0 +1,5 @@
+//! Bicubic interpolation and CARAFE.
+
+use super::Declaration;
+
+pub const OPS: &[Declaration] = &[];

@@ -1,0 +1,5 @@
+//! RoI pooling.
+
+use super::Declaration;
+
+pub const OPS: &[Declaration] = &[];

@@ -1,0 +1,5 @@
+//! Running maxima and minima.
+
+use super::Declaration;
+
+pub const OPS: &[Declaration] = &[];
