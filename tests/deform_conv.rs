@@ -2,7 +2,9 @@
 
 mod common;
 
-use common::{Expected, assert_outputs, assert_refused, make_wild, sample_with_zeros, seeded};
+use common::{
+    Expected, assert_outputs, assert_outputs_by_device, assert_refused, make_wild, sample_with_zeros, seeded,
+};
 use proptest::array::uniform2;
 use proptest::prelude::*;
 use rustops::ops::standalone::Case;
@@ -119,6 +121,13 @@ impl Layer {
     fn check(&self, case: &Case) {
         assert_outputs(V2, case, &[self.reference(case)], 2e-5);
     }
+
+    /// The CPU rounds only the output. CUDA also rounds the samples, which tensor cores take as f16.
+    #[track_caller]
+    fn check_half(&self) {
+        let case = self.case().to_half();
+        assert_outputs_by_device(V2, &case, &[self.reference(&case)], [2e-5, 2e-5 + 2f64.powi(-11)]);
+    }
 }
 
 proptest! {
@@ -130,8 +139,8 @@ proptest! {
     }
 
     #[test]
-    fn half_precision_only_rounds_the_output(layer in layers()) {
-        layer.check(&layer.case().to_half());
+    fn half_precision_sums_in_f32(layer in layers()) {
+        layer.check_half();
     }
 
     #[test]
@@ -161,8 +170,12 @@ fn wide_grouped_and_depthwise_layers() {
         Layer { channels: 6, deform_groups: 6, kernel: [7, 5], ..PLAIN },
         Layer { images: 35, output: [2, 2], ..PLAIN },
         Layer { images: 0, ..PLAIN },
+        // On a GPU these are cut into parts of an image, and into sets of images.
+        Layer { images: 2, channels: 16, groups: 2, output: [23, 29], ..PLAIN },
+        Layer { images: 7, channels: 16, groups: 2, output: [13, 13], ..PLAIN },
     ] {
         layer.check(&layer.case());
+        layer.check_half();
     }
 }
 

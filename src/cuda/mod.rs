@@ -1,1 +1,20 @@
-//! What CUDA kernels share: the driver, modules and workspace.
+//! What CUDA kernels share: the driver, streams, modules, workspace and cuBLAS.
+
+mod blas;
+mod device;
+mod driver;
+mod faults;
+mod gpu;
+mod modules;
+mod stream;
+mod transpose;
+mod views;
+
+pub use blas::{Gemm, Matrix};
+pub use device::{DeviceInfo, device_info};
+pub use faults::Fault;
+pub use gpu::{BLOCK, Gpu, Grid};
+pub use modules::has_kernels;
+pub use stream::{Buffer, Stream};
+pub use transpose::Transpose;
+pub use views::{Floats, Ints, Pointer, View};

@@ -104,7 +104,7 @@ pub unsafe trait Outputs {
 
 pub struct Call<'a, Device> {
     pub device: Device,
-    declaration: &'a Declaration,
+    pub(super) declaration: &'a Declaration,
     inputs: Vec<Option<Tensor<'a>>>,
     outputs: &'a dyn Outputs,
     output_shapes: Vec<Option<Vec<Dim>>>,

@@ -1,9 +1,11 @@
 //! What an op tells the rest of the program about itself.
 
+use super::standalone::Case;
 use super::{Attributes, Call, Dim, Shapes, Tensor};
-use crate::Result;
 use crate::cpu::Cpu;
+use crate::cuda::Gpu;
 use crate::tensor::DType;
+use crate::{Error, Result};
 
 pub const FLOATS: &[DType] = &[DType::F32, DType::F16];
 
@@ -22,6 +24,10 @@ pub struct Declaration {
     pub outputs: &'static [Port],
     /// Reads and checks a node's attributes.
     pub build: fn(&Attributes) -> Result<Box<dyn Op>>,
+    /// A small f32 case for the self-check. An op has one exactly if it has [`Op::run_cuda`].
+    pub cuda_example: Option<fn(&mut fastrand::Rng) -> Case>,
+    /// Inputs that stay in host memory when the op runs on a GPU, such as a count that sizes an output.
+    pub host_inputs: &'static [usize],
 }
 
 impl Declaration {
@@ -37,7 +43,13 @@ impl Declaration {
             inputs: &[],
             outputs: &[],
             build,
+            cuda_example: None,
+            host_inputs: &[],
         }
+    }
+
+    pub fn has_cuda(&self) -> bool {
+        self.cuda_example.is_some()
     }
 
     pub fn names(&self) -> impl Iterator<Item = &'static str> {
@@ -114,4 +126,9 @@ pub trait Op: Send + Sync {
 
     /// Checks the inputs, and writes every element of every output.
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()>;
+
+    /// Checks the inputs, and queues work that writes every element of every output.
+    fn run_cuda(&self, _call: &Call<Gpu>) -> Result<()> {
+        Err(Error::internal("the op has no CUDA kernel"))
+    }
 }

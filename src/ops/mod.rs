@@ -2,9 +2,12 @@
 
 mod attributes;
 mod call;
+mod cuda_call;
 mod declaration;
+mod self_check;
 mod shape;
 pub mod standalone;
+mod uploaded;
 
 mod attention;
 mod bev_pool;
@@ -21,7 +24,9 @@ mod scan;
 pub use attributes::{Attribute, Attributes};
 pub use call::{Call, MAX_ELEMENTS, Outputs, Tensor};
 pub use declaration::{Declaration, FLOATS, Op, Port, PortType};
+pub use self_check::self_check;
 pub use shape::{Dim, Shapes};
+pub use uploaded::Uploaded;
 
 const FAMILIES: &[&[Declaration]] = &[
     deform_conv::OPS,

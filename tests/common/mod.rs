@@ -1,13 +1,33 @@
 //! Runs a case on every target, and compares outputs with a reference.
 #![allow(dead_code, reason = "each test program uses its own part")]
 
+#[path = "../simulator/mod.rs"]
+pub mod simulator;
+
 use proptest::test_runner::{Config, RngSeed};
 use rustops::Result;
 use rustops::cpu::simd::supported_levels;
 use rustops::cpu::{Cpu, SerialHost};
+use rustops::cuda::{Stream, has_kernels};
 use rustops::ops::standalone::Case;
 use rustops::ops::{Declaration, find};
 use rustops::tensor::{DType, HostTensor};
+
+pub use simulator::simulator;
+
+const CUDA: &str = "CUDA";
+
+/// Set to run CUDA kernels on a real GPU, as `make gpu-check` does.
+const REAL_GPU: &str = "RUSTOPS_TEST_GPU";
+
+/// A new stream on the simulator, or on the real GPU that was asked for.
+pub fn stream() -> Stream {
+    let device = std::env::var(REAL_GPU).map(|device| device.parse().expect("a GPU's number"));
+    if device.is_err() {
+        simulator();
+    }
+    Stream::new(device.unwrap_or(0)).unwrap()
+}
 
 /// The same `cases` on every run.
 pub fn seeded(cases: u32) -> Config {
@@ -35,6 +55,11 @@ pub fn run_everywhere(op: &str, case: &Case) -> Vec<(String, Result<Vec<HostTens
             runs.push((format!("{op} on {level:?}, cut for {threads} threads"), outputs));
         }
     }
+    if declaration.has_cuda() && has_kernels() {
+        let outputs =
+            case.build(declaration).and_then(|built| case.run_cuda(declaration, &*built, &stream()));
+        runs.push((format!("{op} on {CUDA}"), outputs));
+    }
     runs
 }
 
@@ -55,7 +80,14 @@ impl From<&HostTensor> for Expected {
 /// An f16 output is also allowed its rounding.
 #[track_caller]
 pub fn assert_outputs(op: &str, case: &Case, expected: &[Expected], tolerance: f64) {
+    assert_outputs_by_device(op, case, expected, [tolerance; 2]);
+}
+
+/// For an op whose CUDA kernel rounds more than its CPU kernel, as when it hands f16 factors to cuBLAS.
+#[track_caller]
+pub fn assert_outputs_by_device(op: &str, case: &Case, expected: &[Expected], [on_cpu, on_cuda]: [f64; 2]) {
     for (target, outputs) in run_everywhere(op, case) {
+        let tolerance = if target.ends_with(CUDA) { on_cuda } else { on_cpu };
         let outputs = outputs.unwrap_or_else(|error| panic!("{target}: {error}"));
         assert_eq!(outputs.len(), expected.len(), "{target}: number of outputs");
         for (output, (actual, expected)) in outputs.iter().zip(expected).enumerate() {

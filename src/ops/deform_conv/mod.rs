@@ -1,9 +1,13 @@
 //! Deformable convolution: DCNv2, and DCNv1, which is DCNv2 without mask and bias.
 
 mod cpu;
+mod cuda;
 
+use super::standalone::Case;
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes, Tensor};
 use crate::cpu::Cpu;
+use crate::cuda::{Floats, Gpu};
+use crate::tensor::HostTensor;
 use crate::{Result, bail, ensure};
 
 const DOMAINS: &[&str] = &["mmdeploy", "mmcv", ""];
@@ -20,15 +24,29 @@ pub const OPS: &[Declaration] = &[
             Port::any("bias").optional(),
         ],
         outputs: &[Port::main("output")],
+        cuda_example: Some(|rng| example(rng, true)),
         ..Declaration::new("MMCVModulatedDeformConv2d", |attributes| DeformConv::build(attributes, true))
     },
     Declaration {
         domains: DOMAINS,
         inputs: &[Port::main("input"), Port::any("offset"), Port::any("weight")],
         outputs: &[Port::main("output")],
+        cuda_example: Some(|rng| example(rng, false)),
         ..Declaration::new("MMCVDeformConv2d", |attributes| DeformConv::build(attributes, false))
     },
 ];
+
+fn example(rng: &mut fastrand::Rng, modulated: bool) -> Case {
+    let mut random = |shape: &[usize], limit: f32| HostTensor::random(shape, -limit..limit, rng);
+    let mut case = Case::default().int("padding", 1).int("deform_groups", 2);
+    case = case.input(random(&[2, 16, 5, 7], 1.0)).input(random(&[2, 36, 5, 7], 2.0));
+    let weight = random(&[6, 16, 3, 3], 0.3);
+    if modulated {
+        case.input(random(&[2, 18, 5, 7], 1.0)).input(weight).input(random(&[6], 1.0))
+    } else {
+        case.input(weight)
+    }
+}
 
 const INPUT: usize = 0;
 const OFFSET: usize = 1;
@@ -197,5 +215,19 @@ impl Op for DeformConv {
             bias: bias.as_deref(),
         };
         call.fill_floats(0, None, |output| cpu::convolve(&call.device, &geometry, &operands, output))
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        let geometry = self.geometry(call)?;
+        let operands = cuda::Operands {
+            input: call.floats(INPUT)?,
+            offset: call.floats(OFFSET)?,
+            mask: if self.modulated { call.floats(MASK)? } else { Floats::default() },
+            weight: call.floats(self.weight_input())?,
+            bias: if has_bias(call) { call.floats(BIAS)? } else { Floats::default() },
+            output: call.output_floats(0, None)?,
+        };
+        // SAFETY: `geometry` checked every shape.
+        unsafe { cuda::convolve(&call.device, &geometry, &operands) }
     }
 }

@@ -5,8 +5,9 @@ use std::ffi::{c_char, c_void};
 use ort::sys;
 
 use super::host::SessionHost;
-use super::{Variant, attributes};
+use super::{Provider, Variant, attributes};
 use crate::cpu::{Cpu, SerialHost};
+use crate::cuda::Gpu;
 use crate::ops::{Attributes, Call, Declaration, Op, Outputs, Tensor};
 use crate::runtime::api::{call, describe, get, signed, status_of};
 use crate::tensor::DType;
@@ -17,6 +18,7 @@ struct Kernel {
     label: String,
     declaration: &'static Declaration,
     op: Box<dyn Op>,
+    provider: Provider,
     /// Which outputs the node names.
     wanted: Vec<bool>,
 }
@@ -62,7 +64,7 @@ impl Kernel {
     /// # Safety
     /// `info` is live.
     unsafe fn new(variant: &Variant, info: *const sys::OrtKernelInfo) -> Result<Self> {
-        let declaration = variant.declaration;
+        let Variant { declaration, provider, .. } = *variant;
         // SAFETY: only `info` is read, and constants live as long as the session.
         unsafe {
             let output_name =
@@ -76,13 +78,21 @@ impl Kernel {
             };
             let build = || {
                 let mut op = (declaration.build)(&Attributes(&|name| attributes::of_kernel(info, name)))?;
-                let constants: Vec<_> =
-                    (0..get!(KernelInfo_GetInputCount(info))?).map(|i| constant(info, i)).collect();
-                op.prepare_cpu(&Cpu::new(&SerialHost), &constants)?;
+                if provider == Provider::Cpu {
+                    let constants: Vec<_> =
+                        (0..get!(KernelInfo_GetInputCount(info))?).map(|i| constant(info, i)).collect();
+                    op.prepare_cpu(&Cpu::new(&SerialHost), &constants)?;
+                }
                 Ok(op)
             };
             let op = build().map_err(|error: Error| error.within(&label))?;
-            Ok(Self { label, declaration, op, wanted: outputs.iter().map(|name| !name.is_empty()).collect() })
+            Ok(Self {
+                label,
+                declaration,
+                op,
+                provider,
+                wanted: outputs.iter().map(|name| !name.is_empty()).collect(),
+            })
         }
     }
 
@@ -90,13 +100,42 @@ impl Kernel {
     /// `context` is live, and belongs to this node.
     unsafe fn run(&self, context: *mut sys::OrtKernelContext) -> Result<()> {
         // SAFETY: the context holds its inputs until the callback returns.
-        let (inputs, host) = unsafe {
+        let inputs = unsafe {
             let input = |index| tensor(get!(KernelContext_GetInput(context, index))?);
             let inputs: Result<_> = (0..get!(KernelContext_GetInputCount(context))?).map(input).collect();
-            (inputs?, SessionHost::new(context))
+            inputs?
         };
         let outputs = ContextOutputs { context, wanted: &self.wanted };
-        self.op.run_cpu(&Call::new(Cpu::new(&host), self.declaration, &*self.op, inputs, &outputs)?)
+        let op = &*self.op;
+        match self.provider {
+            Provider::Cpu => {
+                // SAFETY: the context outlives the call.
+                let host = unsafe { SessionHost::new(context) };
+                op.run_cpu(&Call::new(Cpu::new(&host), self.declaration, op, inputs, &outputs)?)
+            }
+            Provider::Cuda => {
+                // SAFETY: as above.
+                let gpu = unsafe { self.gpu(context) }?;
+                Call::new(gpu, self.declaration, op, inputs, &outputs)?.run(op)
+            }
+        }
+    }
+
+    /// The stream is asked for at every run, because ORT may give each run another.
+    ///
+    /// # Safety
+    /// `context` outlives the result.
+    unsafe fn gpu(&self, context: *const sys::OrtKernelContext) -> Result<Gpu<'_>> {
+        // From ORT's cuda_resource.h. The setting comes as the pointer's own value.
+        const RESOURCE_VERSION: i32 = 3;
+        const USE_TF32: i32 = 10011;
+        // SAFETY: the context keeps its stream alive.
+        unsafe {
+            let mut gpu = Gpu::new(get!(KernelContext_GetGPUComputeStream(context))?, &self.label)?;
+            let setting = get!(KernelContext_GetResource(context, RESOURCE_VERSION, USE_TF32));
+            gpu.allows_tf32 = setting.is_ok_and(|setting| !setting.is_null());
+            Ok(gpu)
+        }
     }
 }
 

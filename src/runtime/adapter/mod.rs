@@ -35,7 +35,11 @@ impl Domain {
     pub fn new(name: &str, entries: impl IntoIterator<Item = Entry>) -> Result<Self> {
         let mut variants = Vec::new();
         for entry in entries {
-            variants.extend(entry.declaration.types.iter().map(|&main| Variant::new(&entry, main)));
+            let has_cuda = entry.declaration.has_cuda() && crate::cuda::has_kernels();
+            for provider in [Provider::Cpu].into_iter().chain(has_cuda.then_some(Provider::Cuda)) {
+                variants
+                    .extend(entry.declaration.types.iter().map(|&main| Variant::new(&entry, main, provider)));
+            }
         }
         // SAFETY: ORT keeps pointers into `variants`, whose elements do not move again.
         unsafe {
@@ -56,21 +60,28 @@ impl Domain {
     }
 }
 
-/// An op for one element type. ORT sees the first field, and hands its address to every callback.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Provider {
+    Cpu,
+    Cuda,
+}
+
+/// An op for one element type and provider. ORT sees the first field, and hands its address to every callback.
 #[repr(C)]
 struct Variant {
     table: OrtCustomOp,
     name: CString,
     declaration: &'static Declaration,
     main: DType,
+    provider: Provider,
 }
 
 impl Variant {
-    fn new(entry: &Entry, main: DType) -> Self {
+    fn new(entry: &Entry, main: DType, provider: Provider) -> Self {
         let table = OrtCustomOp {
             version: sys::ORT_API_VERSION,
             GetName: Some(name),
-            GetExecutionProviderType: Some(provider),
+            GetExecutionProviderType: Some(provider_name),
             GetInputTypeCount: Some(port_count::<true>),
             GetOutputTypeCount: Some(port_count::<false>),
             GetInputType: Some(port_type::<true>),
@@ -95,7 +106,7 @@ impl Variant {
             GetAliasMap: None,
             ReleaseAliasMap: None,
         };
-        Self { table, name: c_text(entry.name), declaration: entry.declaration, main }
+        Self { table, name: c_text(entry.name), declaration: entry.declaration, main, provider }
     }
 
     /// For callbacks only, whose `op` is always a pointer that [`Domain::new`] gave to ORT.
@@ -113,8 +124,11 @@ extern "system" fn name(op: *const OrtCustomOp) -> *const c_char {
     Variant::behind(op).name.as_ptr()
 }
 
-extern "system" fn provider(_: *const OrtCustomOp) -> *const c_char {
-    c"CPUExecutionProvider".as_ptr()
+extern "system" fn provider_name(op: *const OrtCustomOp) -> *const c_char {
+    match Variant::behind(op).provider {
+        Provider::Cpu => c"CPUExecutionProvider".as_ptr(),
+        Provider::Cuda => c"CUDAExecutionProvider".as_ptr(),
+    }
 }
 
 extern "system" fn port_count<const INPUT: bool>(op: *const OrtCustomOp) -> usize {
@@ -139,8 +153,13 @@ extern "system" fn port_characteristic<const INPUT: bool>(
     }
 }
 
-extern "system" fn input_memory(_: *const OrtCustomOp, _: usize) -> sys::OrtMemType {
-    sys::OrtMemType::OrtMemTypeDefault
+extern "system" fn input_memory(op: *const OrtCustomOp, index: usize) -> sys::OrtMemType {
+    let variant = Variant::behind(op);
+    if variant.provider == Provider::Cuda && variant.declaration.host_inputs.contains(&index) {
+        sys::OrtMemType::OrtMemTypeCPUInput
+    } else {
+        sys::OrtMemType::OrtMemTypeDefault
+    }
 }
 
 extern "system" fn constant<const VALUE: c_int>(_: *const OrtCustomOp) -> c_int {

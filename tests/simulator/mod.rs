@@ -1,0 +1,135 @@
+//! Builds and starts the simulator: the kernels compiled for the host, behind stand-ins for libcuda and libcublas.
+
+use std::ffi::{OsStr, c_char};
+use std::fs::{self, File};
+use std::hash::{DefaultHasher, Hash, Hasher};
+use std::path::{Path, PathBuf};
+use std::process::Command;
+use std::sync::LazyLock;
+
+use cudarc::driver::sys;
+use libloading::Library;
+use rustops::cuda::Stream;
+use rustops::error::c_text;
+
+/// Names a folder whose .cu files replace those of the same name in kernels/.
+pub const REPLACEMENTS: &str = "RUSTOPS_TEST_KERNELS";
+
+/// With these, g++ calls blocks.cpp on each memory access, and on arithmetic that has no defined result.
+const CHECKS: [&str; 3] = [
+    "-fsanitize=kernel-address,alignment,bounds,signed-integer-overflow,integer-divide-by-zero,float-cast-overflow",
+    "--param=asan-instrumentation-with-call-threshold=0",
+    "-fno-strict-aliasing",
+];
+
+/// Two simulated GPUs, which `rustops::cuda` finds in place of the real driver.
+pub struct Simulator {
+    driver: Library,
+    _cublas: Library,
+}
+
+/// What one thread has asked of the driver.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Activity {
+    pub copies: usize,
+    pub copied_bytes: usize,
+    pub stream_waits: usize,
+    /// Freeing a `Buffer` is one.
+    pub device_waits: usize,
+    /// Of a `Buffer`. Workspace does not count.
+    pub allocations: usize,
+    pub launches: usize,
+}
+
+/// Starts the simulator, once. This must come before the process first uses `rustops::cuda`.
+pub fn simulator() -> &'static Simulator {
+    static SIMULATOR: LazyLock<Simulator> = LazyLock::new(Simulator::start);
+    &SIMULATOR
+}
+
+impl Simulator {
+    fn start() -> Self {
+        let own = |name| root().join("tests/simulator").join(name);
+        let driver =
+            compile(&["driver.cpp", "blocks.cpp", "memory.cpp"].map(own), &["-Wl,-soname,libcuda.so"]);
+        let cublas = compile(&[own("cublas.cpp")], &["-Wl,-soname,libcublas.so"]);
+        // SAFETY: these are our own libraries. Once one is loaded, a search for its soname finds it.
+        let simulator = unsafe {
+            let global =
+                libloading::os::unix::Library::open(Some(&driver), libc::RTLD_NOW | libc::RTLD_GLOBAL);
+            Self { driver: global.unwrap().into(), _cublas: Library::new(&cublas).unwrap() }
+        };
+        let replacements = std::env::var_os(REPLACEMENTS).map(|folder| files(folder.as_ref(), "cu"));
+        // The first module that has a kernel's name wins.
+        for source in replacements.into_iter().flatten().chain(files(&root().join("kernels"), "cu")) {
+            simulator.add_kernels(source);
+        }
+        simulator
+    }
+
+    pub fn add_kernels(&self, source: PathBuf) {
+        let flags = [&CHECKS[..], &["-Ikernels", "-include", "tests/simulator/cuda.h", "-x", "c++"]].concat();
+        let module = c_text(compile(&[source], &flags).to_str().unwrap());
+        // SAFETY: this is the function's type in driver.cpp.
+        let is_added = unsafe {
+            let add = self.driver.get::<unsafe extern "C" fn(*const c_char) -> bool>("simulator_add_module");
+            add.unwrap()(module.as_ptr())
+        };
+        assert!(is_added, "{module:?} does not load");
+    }
+
+    /// What the calling thread has asked for since it last called this.
+    pub fn take_activity(&self) -> Activity {
+        // SAFETY: this is the function's type in driver.cpp.
+        unsafe { self.driver.get::<extern "C" fn() -> Activity>("simulator_take_activity") }.unwrap()()
+    }
+
+    /// Pinned host memory, with arbitrary contents. It is never freed.
+    pub fn pinned(&self, stream: &Stream, bytes: usize) -> &'static mut [u8] {
+        stream.make_current().unwrap();
+        let mut start = std::ptr::null_mut();
+        // SAFETY: the memory is new, and large enough.
+        unsafe {
+            sys::cuMemHostAlloc(&mut start, bytes.max(1), sys::CU_MEMHOSTALLOC_PORTABLE).result().unwrap();
+            std::slice::from_raw_parts_mut(start.cast(), bytes)
+        }
+    }
+}
+
+pub fn root() -> &'static Path {
+    env!("CARGO_MANIFEST_DIR").as_ref()
+}
+
+fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    let mut paths: Vec<_> = paths.filter(|path| path.extension() == Some(OsStr::new(extension))).collect();
+    paths.sort();
+    paths
+}
+
+/// Returns a shared library, which is named after all that it is made from, and so is built only once.
+fn compile(sources: &[PathBuf], flags: &[&str]) -> PathBuf {
+    let mut hasher = DefaultHasher::new();
+    flags.hash(&mut hasher);
+    let headers =
+        [files(&root().join("tests/simulator"), "h"), files(&root().join("kernels"), "cuh")].concat();
+    for file in sources.iter().chain(&headers) {
+        fs::read(file).unwrap().hash(&mut hasher);
+    }
+    let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("simulator-{:x}.so", hasher.finish()));
+    // Another test program may want the same library.
+    let lock = File::create(library.with_extension("lock")).unwrap();
+    lock.lock().unwrap();
+    if !library.exists() {
+        let partial = library.with_extension("partial");
+        let mut command = Command::new("g++");
+        // A fortified _longjmp refuses to change stacks.
+        command.args(["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-gnu-unique", "-U_FORTIFY_SOURCE"]);
+        let run = command.current_dir(root()).args(flags).args(sources).arg("-o").arg(&partial).output();
+        let run = run.expect("the simulator needs g++");
+        assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stderr));
+        fs::rename(partial, &library).unwrap();
+    }
+    library
+}
