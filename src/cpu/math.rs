@@ -1,1 +1,70 @@
 //! Elementary functions on vectors.
+
+use fearless_simd::prelude::*;
+
+/// e to the `x`, with a relative error under 4e-7. It is exactly 1 at 0, and 0 below -86.5.
+#[inline(always)]
+pub fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    /// Adding 1.5 * 2^23 rounds to a whole number n. The 126 leaves the exponent of 2^(n-1) in the low bits.
+    const ROUNDER: f32 = 12_582_912.0 + 126.0;
+    /// ln 2 in two parts. The first is so short that its product with n is exact.
+    const LN_2: [f32; 2] = [355.0 / 512.0, (std::f64::consts::LN_2 - 355.0 / 512.0) as f32];
+    /// Taylor's series, doubled, because 2^n itself overflows just before the result does.
+    const SERIES: [f32; 7] = [2.0 / 720.0, 2.0 / 120.0, 2.0 / 24.0, 2.0 / 6.0, 1.0, 2.0, 2.0];
+    const UNDERFLOWS: f32 = -86.5;
+    const OVERFLOWS: f32 = 89.0;
+
+    // A selection, unlike `min`, keeps NaN on every instruction set.
+    let x = x.simd_gt(OVERFLOWS).select(S::f32s::splat(simd, OVERFLOWS), x);
+    let rounded = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
+    let whole = rounded - ROUNDER;
+    let rest = whole.mul_add(-LN_2[1], whole.mul_add(-LN_2[0], x));
+    let mut series = S::f32s::splat(simd, SERIES[0]);
+    for &coefficient in &SERIES[1..] {
+        series = series.mul_add(rest, coefficient);
+    }
+    let power = S::f32s::from_bits(rounded.to_bits() << (f32::MANTISSA_DIGITS - 1));
+    x.simd_lt(UNDERFLOWS).select(S::f32s::splat(simd, 0.0), series * power)
+}
+
+#[inline(always)]
+pub fn sigmoid<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    S::f32s::splat(simd, 1.0) / (exp(simd, -x) + 1.0)
+}
+
+#[cfg(test)]
+mod tests {
+    use fearless_simd::dispatch;
+
+    use super::*;
+    use crate::cpu::simd::supported_levels;
+
+    #[inline(always)]
+    fn both<S: Simd>(simd: S, x: f32) -> [f32; 2] {
+        let x = S::f32s::splat(simd, x);
+        [exp(simd, x)[0], sigmoid(simd, x)[0]]
+    }
+
+    #[test]
+    fn agree_with_f64_over_the_whole_range() {
+        for level in supported_levels() {
+            for x in (-8600..8600).map(|step| step as f32 / 100.0).chain([-86.4, 88.7]) {
+                let [exp, sigmoid] = dispatch!(level, simd => both(simd, x)).map(f64::from);
+                let exact = f64::from(x).exp();
+                assert!((exp / exact - 1.0).abs() < 4e-7, "exp({x}) on {level:?}");
+                assert!((sigmoid * (1.0 + 1.0 / exact) - 1.0).abs() < 5e-7, "sigmoid({x}) on {level:?}");
+            }
+        }
+    }
+
+    #[test]
+    fn reach_their_limits() {
+        for level in supported_levels() {
+            let at = |x: f32| dispatch!(level, simd => both(simd, x));
+            assert_eq!(at(0.0), [1.0, 0.5]);
+            assert_eq!([89.0, 1e30, f32::INFINITY].map(at), [[f32::INFINITY, 1.0]; 3]);
+            assert_eq!([-100.0, -1e30, f32::NEG_INFINITY].map(at), [[0.0, 0.0]; 3]);
+            assert!(at(f32::NAN).iter().all(|value| value.is_nan()));
+        }
+    }
+}
