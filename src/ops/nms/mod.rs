@@ -1,5 +1,98 @@
 //! Non-maximum suppression.
 
-use super::Declaration;
+mod batched;
+mod greedy;
+mod listed;
+mod overlap;
+mod plugins;
+mod ranking;
+mod soft;
 
-pub const OPS: &[Declaration] = &[];
+use super::{Attributes, Declaration};
+use crate::{Result, ensure};
+
+pub const OPS: &[Declaration] = &[
+    listed::ROTATED,
+    listed::MATCH,
+    listed::PLAIN,
+    soft::SOFT,
+    plugins::UPRIGHT,
+    plugins::ROTATED,
+    plugins::BEV,
+    plugins::EFFICIENT,
+    plugins::NVIDIA_DYNAMIC,
+    plugins::NVIDIA_STATIC,
+];
+
+const BOXES: usize = 0;
+const SCORES: usize = 1;
+
+/// The most candidates in a class if all may be kept. The work grows as candidates times boxes kept.
+const MAX_CANDIDATES: usize = 1 << 17;
+
+/// A bound that a score or an IoU passes by being above it.
+#[derive(Clone, Copy, Debug)]
+struct Threshold {
+    value: f32,
+    /// Whether an equal value passes too.
+    is_inclusive: bool,
+}
+
+impl Threshold {
+    /// Everything but NaN passes.
+    const NONE: Self = Self::at_least(f32::NEG_INFINITY);
+
+    const fn above(value: f32) -> Self {
+        Self { value, is_inclusive: false }
+    }
+
+    const fn at_least(value: f32) -> Self {
+        Self { value, is_inclusive: true }
+    }
+
+    /// The bound that an IoU passes by being strictly above it.
+    fn exclusive_iou(self) -> f32 {
+        match self {
+            Self { is_inclusive: false, value } => value,
+            // Not the float below 0, which is subnormal, and may be read as 0.
+            Self { value: 0.0, .. } => -1.0,
+            Self { value, .. } => value.next_down(),
+        }
+    }
+}
+
+/// What becomes a candidate, and what suppresses it.
+#[derive(Clone, Copy, Debug)]
+struct Rules {
+    score: Threshold,
+    iou: Threshold,
+    /// Only this many of the best in each class are candidates.
+    per_class: usize,
+    /// Only this many of the best in each image are candidates.
+    per_image: usize,
+    /// Whether a box suppresses those of other classes too.
+    is_class_agnostic: bool,
+}
+
+impl Rules {
+    fn new(score: Threshold, iou: Threshold) -> Self {
+        Self { score, iou, per_class: usize::MAX, per_image: usize::MAX, is_class_agnostic: false }
+    }
+
+    /// Two required attributes, which a score and an IoU must be above.
+    fn strict(attributes: &Attributes, score: &str, iou: &str) -> Result<Self> {
+        let read = |name| attributes.float(name, None).map(Threshold::above);
+        Ok(Self::new(read(score)?, read(iou)?))
+    }
+}
+
+/// Refuses, from the sizes alone, a class whose suppression could take many seconds.
+fn check_work(candidates: usize, kept: usize) -> Result<()> {
+    let kept = kept.min(candidates);
+    ensure!(
+        candidates * kept <= MAX_CANDIDATES * MAX_CANDIDATES,
+        "{candidates} candidates in a class, of which {kept} may be kept, are over the limit of \
+         {MAX_CANDIDATES} x {MAX_CANDIDATES} comparisons"
+    );
+    Ok(())
+}

@@ -1,0 +1,197 @@
+//! The ops that list the indices of as many boxes as there turn out to be.
+
+use bytemuck::{Pod, Zeroable};
+use fearless_simd::dispatch;
+
+use super::greedy::{Kept, Lists, Pick, suppress};
+use super::overlap::{Overlap, Rotated, Upright, coordinates};
+use super::ranking::{Ranking, Scores, score_of};
+use super::{BOXES, Rules, SCORES, Threshold, check_work};
+use crate::cpu::Cpu;
+use crate::ops::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
+use crate::tensor::DType;
+use crate::{Result, bail, ensure};
+
+pub const INPUTS: &[Port] = &[Port::main("boxes"), Port::any("scores")];
+pub const INDICES: Port = Port::fixed("indices", DType::I64);
+
+pub const ROTATED: Declaration = Declaration {
+    inputs: INPUTS,
+    outputs: &[INDICES],
+    ..Declaration::new("NMSRotated", |attributes| {
+        Ok(Box::new(RotatedNms(Rules::strict(attributes, "score_threshold", "iou_threshold")?)))
+    })
+};
+
+pub const MATCH: Declaration = Declaration {
+    inputs: &[INPUTS[BOXES], INPUTS[SCORES], Port::any("iou_threshold"), Port::any("score_threshold")],
+    outputs: &[INDICES],
+    ..Declaration::new("NMSMatch", |_| Ok(Box::new(Match)))
+};
+
+pub const PLAIN: Declaration = Declaration {
+    any_domain: false,
+    inputs: INPUTS,
+    outputs: &[INDICES],
+    ..Declaration::new("NonMaxSuppression", |attributes| {
+        let iou = Threshold::above(attributes.float("iou_threshold", None)?);
+        Ok(Box::new(PlainNms { rules: Rules::new(Threshold::NONE, iou), overlap: read_offset(attributes)? }))
+    })
+};
+
+pub fn read_offset(attributes: &Attributes) -> Result<Upright> {
+    let offset = attributes.int("offset", Some(0))?;
+    ensure!(matches!(offset, 0 | 1), "attribute 'offset' must be 0 or 1, not {offset}");
+    Ok(Upright::with_offset(offset as f32))
+}
+
+/// Checks boxes [N, 4] and scores [N], and returns N.
+pub fn single_class(call: &Call<Cpu>) -> Result<usize> {
+    let [boxes] = call.dims(SCORES)?;
+    call.expect_shape(BOXES, &[boxes, Upright::WIDTH], SCORES)?;
+    check_work(boxes, boxes)?;
+    Ok(boxes)
+}
+
+/// Checks boxes [B, N, width] and scores [B, C, N], and returns B, C and N.
+fn class_major<Device>(call: &Call<Device>, width: usize) -> Result<[usize; 3]> {
+    let [images, classes, boxes] = call.dims(SCORES)?;
+    call.expect_shape(BOXES, &[images, boxes, width], SCORES)?;
+    check_work(boxes, boxes)?;
+    // With no boxes there is no list to make, however many classes are claimed.
+    Ok([if boxes == 0 { 0 } else { images }, classes, boxes])
+}
+
+/// Writes a row for each item: its image, its class, and then what `describe` gives.
+fn write_rows<T: Pod + Send, const MORE: usize>(
+    call: &Call<Cpu>,
+    lists: &Lists<T>,
+    classes: usize,
+    describe: impl Fn(&T) -> [u32; MORE],
+) -> Result<()> {
+    let mut rows = call.output::<i64>(0, Some(lists.total()))?.chunks_exact_mut(2 + MORE);
+    for (task, list) in lists.iter().enumerate() {
+        for (item, row) in list.iter().zip(&mut rows) {
+            (row[0], row[1]) = ((task / classes) as i64, (task % classes) as i64);
+            row[2..].copy_from_slice(&describe(item).map(i64::from));
+        }
+    }
+    Ok(())
+}
+
+struct RotatedNms(Rules);
+
+impl Op for RotatedNms {
+    fn output_shapes(&self, _: &Shapes) -> Vec<Option<Vec<Dim>>> {
+        vec![Some(vec![Dim::Unknown, Dim::Fixed(3)])]
+    }
+
+    fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
+        let [images, classes, count] = class_major(call, Rotated::WIDTH)?;
+        let (boxes, scores) = (call.floats(BOXES)?, call.floats(SCORES)?);
+        let picks = Lists::collect(&call.device, [images * classes, count], |cpu, task, picks| {
+            let locate = |index, _| coordinates(&boxes, Rotated::WIDTH, task / classes * count + index);
+            suppress(
+                cpu,
+                Rotated,
+                &self.0,
+                Scores::of_one_class(&scores[task * count..][..count]),
+                locate,
+                picks,
+            )
+        })?;
+        write_rows(call, &picks, classes, |pick| [pick.index])
+    }
+}
+
+struct PlainNms {
+    rules: Rules,
+    overlap: Upright,
+}
+
+impl Op for PlainNms {
+    fn output_shapes(&self, _: &Shapes) -> Vec<Option<Vec<Dim>>> {
+        vec![Some(vec![Dim::Unknown])]
+    }
+
+    fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
+        let mut picks = call.device.scratch::<Pick>(&[single_class(call)?])?;
+        let (boxes, scores) = (call.floats(BOXES)?, call.floats(SCORES)?);
+        let locate = |index, _| coordinates(&boxes, Upright::WIDTH, index);
+        let scores = Scores::of_one_class(&scores);
+        let count = suppress(&call.device, self.overlap, &self.rules, scores, locate, &mut picks)?;
+        for (index, pick) in call.output::<i64>(0, Some(count))?.iter_mut().zip(picks.iter()) {
+            *index = pick.index.into();
+        }
+        Ok(())
+    }
+}
+
+struct Match;
+
+/// Ordered as the output is.
+#[derive(Clone, Copy, PartialEq, Eq, PartialOrd, Ord, Pod, Zeroable)]
+#[repr(C)]
+struct Claim {
+    leader_place: u32,
+    claimed_rank: u32,
+    leader: u32,
+    claimed: u32,
+}
+
+impl Op for Match {
+    fn output_shapes(&self, _: &Shapes) -> Vec<Option<Vec<Dim>>> {
+        vec![Some(vec![Dim::Unknown, Dim::Fixed(4)])]
+    }
+
+    fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
+        let [images, classes, count] = class_major(call, Upright::WIDTH)?;
+        let scalar = |input| match *call.floats(input)? {
+            [value] => Ok(value),
+            _ => bail!("{} must hold one value", call.describe(input)),
+        };
+        let (iou, leading_score) = (Threshold::at_least(scalar(2)?), scalar(3)?);
+        let (boxes, scores) = (call.floats(BOXES)?, call.floats(SCORES)?);
+        let claims = Lists::collect(&call.device, [images * classes, count], |cpu, task, claims| {
+            let boxes = &boxes[task / classes * count * Upright::WIDTH..];
+            find_claims(cpu, boxes, &scores[task * count..][..count], iou, leading_score, claims)
+        })?;
+        write_rows(call, &claims, classes, |claim| [claim.leader, claim.claimed])
+    }
+}
+
+/// A leader at or below `leading_score` gives no rows, and outranks none that does, so it is not even kept.
+fn find_claims(
+    cpu: &Cpu,
+    boxes: &[f32],
+    scores: &[f32],
+    iou: Threshold,
+    leading_score: f32,
+    claims: &mut [Claim],
+) -> Result<usize> {
+    let most_leaders = scores.iter().filter(|&&score| score > leading_score).count();
+    if most_leaders == 0 {
+        return Ok(0);
+    }
+    let overlap = Upright::default();
+    let mut kept = Kept::new(cpu, overlap, iou, 1, most_leaders)?;
+    let mut leaders = cpu.scratch::<u32>(&[most_leaders])?;
+    let mut ranking = Ranking::new(*cpu, Scores::of_one_class(scores), Threshold::NONE);
+    let keys = ranking.next(scores.len())?;
+    let (mut led, mut count) = (0, 0);
+    dispatch!(cpu.level, simd => for (rank, &key) in keys.iter().enumerate() {
+        let index = key as u32;
+        let outline = overlap.outline(coordinates(boxes, Upright::WIDTH, index as usize));
+        if let Some(place) = kept.first_rival(simd, 0, &outline) {
+            let (leader_place, claimed_rank) = (place as u32, rank as u32);
+            claims[count] = Claim { leader_place, claimed_rank, leader: leaders[place], claimed: index };
+            count += 1;
+        } else if score_of(key) > leading_score {
+            kept.push(0, &outline);
+            leaders[led] = index;
+            led += 1;
+        }
+    });
+    claims[..count].sort_unstable();
+    Ok(count)
+}
