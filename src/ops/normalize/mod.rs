@@ -1,5 +1,134 @@
-//! Instance and layer normalisation.
+//! Instance normalisation and the LayerNorm plugins. Each normalises the rows of a matrix.
 
-use super::Declaration;
+mod cpu;
 
-pub const OPS: &[Declaration] = &[];
+use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
+use crate::cpu::Cpu;
+use crate::{Result, ensure};
+
+const LAYER_NORM: Declaration = Declaration {
+    inputs: &[Port::main("input"), Port::any("gamma").optional(), Port::any("beta").optional()],
+    outputs: &[Port::main("output")],
+    ..Declaration::new("TRTLayerNormalizationv2", LayerNorm::build)
+};
+
+pub const OPS: &[Declaration] = &[
+    Declaration {
+        aliases: &["MMCVInstanceNormalization"],
+        domains: &["mmdeploy", "mmcv", ""],
+        inputs: &[Port::main("input"), Port::any("scale"), Port::any("bias")],
+        outputs: &[Port::main("output")],
+        ..Declaration::new("TRTInstanceNormalization", |attributes| {
+            Ok(Box::new(InstanceNorm { epsilon: read_epsilon(attributes)? }))
+        })
+    },
+    Declaration {
+        name: "LayerNorm",
+        domains: &["mmdeploy", "mmcv", "", "TRT", "trt", "trt.plugins", "nvidia", "com.nvidia"],
+        any_domain: false,
+        ..LAYER_NORM
+    },
+    LAYER_NORM,
+];
+
+const INPUT: usize = 0;
+const SCALE: usize = 1;
+const BIAS: usize = 2;
+
+/// The input as a matrix whose rows are normalised one by one.
+#[derive(Clone, Copy, Debug)]
+struct Rows {
+    len: usize,
+    epsilon: f32,
+    /// Row `r` takes scale and bias number `r % channels`. With `None`, each column has its own.
+    channels: Option<usize>,
+}
+
+fn read_epsilon(attributes: &Attributes) -> Result<f32> {
+    attributes.float("epsilon", Some(1e-5))
+}
+
+fn same_shape(inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
+    vec![inputs.of(INPUT).map(<[Dim]>::to_vec)]
+}
+
+struct InstanceNorm {
+    epsilon: f32,
+}
+
+impl InstanceNorm {
+    fn rows<Device>(&self, call: &Call<Device>) -> Result<Rows> {
+        let shape = call.input(INPUT)?.shape();
+        ensure!(shape.len() >= 3, "{} must have at least 3 axes", call.describe(INPUT));
+        call.expect_shape(SCALE, &shape[1..2], INPUT)?;
+        call.expect_shape(BIAS, &shape[1..2], INPUT)?;
+        Ok(Rows { len: shape[2..].iter().product(), epsilon: self.epsilon, channels: Some(shape[1]) })
+    }
+}
+
+impl Op for InstanceNorm {
+    fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
+        same_shape(inputs)
+    }
+
+    fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
+        let rows = self.rows(call)?;
+        let (input, scale, bias) = (call.floats(INPUT)?, call.floats(SCALE)?, call.floats(BIAS)?);
+        let affine = [Some(&*scale), Some(&*bias)];
+        call.fill_floats(0, None, |output| cpu::normalize(&call.device, rows, &input, affine, output))
+    }
+}
+
+struct LayerNorm {
+    epsilon: f32,
+    axis: Option<i64>,
+    /// The scale and the bias, where attributes hold them.
+    stored: [Option<Vec<f32>>; 2],
+}
+
+impl LayerNorm {
+    fn build(attributes: &Attributes) -> Result<Box<dyn Op>> {
+        let stored = |names| attributes.floats(attributes.spelling(names));
+        Ok(Box::new(Self {
+            epsilon: read_epsilon(attributes)?,
+            axis: attributes.ints("axis")?.map(|_| attributes.int("axis", None)).transpose()?,
+            stored: [stored(&["gamma", "weight"])?, stored(&["beta", "bias"])?],
+        }))
+    }
+
+    fn rows<Device>(&self, call: &Call<Device>) -> Result<Rows> {
+        let shape = call.input(INPUT)?.shape();
+        // Leading axes of 1 only broadcast, and are not normalised over.
+        let scale_rank =
+            call.optional(SCALE).map(|scale| scale.shape().iter().skip_while(|&&n| n == 1).count());
+        let axis = self.axis.unwrap_or(-(scale_rank.unwrap_or(1).max(1) as i64));
+        let rank = shape.len() as i64;
+        ensure!((-rank..rank).contains(&axis), "{} has no axis {axis}", call.describe(INPUT));
+        let len = shape[axis.rem_euclid(rank) as usize..].iter().product();
+        for (input, stored) in [SCALE, BIAS].into_iter().zip(&self.stored) {
+            let given = call.optional(input).map(|tensor| tensor.len()).or(stored.as_ref().map(Vec::len));
+            let given = given.unwrap_or(len);
+            ensure!(
+                given == len,
+                "{} has {given} values, but {} has {len} from axis {axis} on",
+                call.name(input),
+                call.describe(INPUT)
+            );
+        }
+        Ok(Rows { len, epsilon: self.epsilon, channels: None })
+    }
+}
+
+impl Op for LayerNorm {
+    fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
+        same_shape(inputs)
+    }
+
+    fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
+        let (rows, input) = (self.rows(call)?, call.floats(INPUT)?);
+        let given = |input| call.optional(input).map(|_| call.floats(input)).transpose();
+        let given = [given(SCALE)?, given(BIAS)?];
+        let affine = [0, 1].map(|i| given[i].as_deref().or(self.stored[i].as_deref()));
+        call.fill_floats(0, None, |output| cpu::normalize(&call.device, rows, &input, affine, output))
+    }
+}
