@@ -2,8 +2,10 @@
 
 mod common;
 
+use common::simulator::plant_bug;
 use common::{
-    Expected, assert_outputs, assert_outputs_by_device, assert_refused, make_wild, sample_with_zeros, seeded,
+    Expected, assert_outputs, assert_outputs_by_device, assert_refused, make_wild, rerun, sample_with_zeros,
+    seeded,
 };
 use proptest::array::uniform2;
 use proptest::prelude::*;
@@ -176,6 +178,21 @@ fn wide_grouped_and_depthwise_layers() {
     ] {
         layer.check(&layer.case());
         layer.check_half();
+    }
+}
+
+#[test]
+fn on_the_simulator_planted_bugs_fail_the_property() {
+    for (right, wrong) in [
+        ("tap / p.x.kernel", "tap / p.y.kernel"),
+        ("p.mask[field * plane + pixel]", "p.mask[field * plane + pixel + 1]"),
+        ("int channels, groups, deform_groups;", "int channels, deform_groups, groups;"),
+        ("Floats input, offset, mask, columns;", "Floats input, mask, offset, columns;"),
+        ("    __syncthreads();\n", ""),
+    ] {
+        let mut property = rerun("modulated_matches_the_formula").unwrap();
+        let failure = plant_bug(&mut property, "deform_conv.cu", right, wrong);
+        assert!(failure.contains("MMCVModulatedDeformConv2d on CUDA: "), "{failure}");
     }
 }
 

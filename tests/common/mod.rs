@@ -4,6 +4,8 @@
 #[path = "../simulator/mod.rs"]
 pub mod simulator;
 
+use std::process::Command;
+
 use proptest::test_runner::{Config, RngSeed};
 use rustops::Result;
 use rustops::cpu::simd::supported_levels;
@@ -27,6 +29,14 @@ pub fn stream() -> Stream {
         simulator();
     }
     Stream::new(device.unwrap_or(0)).unwrap()
+}
+
+/// A command that runs one of this program's tests in a process of its own. Inside that process, `None`.
+pub fn rerun(test: &str) -> Option<Command> {
+    const MARK: &str = "RUSTOPS_TEST_RERUN";
+    let mut command = Command::new(std::env::current_exe().unwrap());
+    command.args([test, "--exact"]).env(MARK, "1").env("RUST_BACKTRACE", "0");
+    std::env::var_os(MARK).is_none().then_some(command)
 }
 
 /// The same `cases` on every run.

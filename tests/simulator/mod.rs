@@ -13,7 +13,7 @@ use rustops::cuda::Stream;
 use rustops::error::c_text;
 
 /// Names a folder whose .cu files replace those of the same name in kernels/.
-pub const REPLACEMENTS: &str = "RUSTOPS_TEST_KERNELS";
+const REPLACEMENTS: &str = "RUSTOPS_TEST_KERNELS";
 
 /// With these, g++ calls blocks.cpp on each memory access, and on arithmetic that has no defined result.
 const CHECKS: [&str; 3] = [
@@ -97,6 +97,18 @@ impl Simulator {
     }
 }
 
+/// Runs a test with `right` changed to `wrong` in a file of kernels/, asserts that it fails, and returns its output.
+#[track_caller]
+pub fn plant_bug(test: &mut Command, file: &str, right: &str, wrong: &str) -> String {
+    let source = fs::read_to_string(root().join("kernels").join(file)).unwrap();
+    assert!(source.contains(right), "{file} no longer has '{right}'");
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join(file), source.replace(right, wrong)).unwrap();
+    let run = test.env(REPLACEMENTS, folder.path()).env("PROPTEST_MAX_SHRINK_ITERS", "0").output().unwrap();
+    assert!(!run.status.success(), "'{wrong}' went unnoticed");
+    String::from_utf8_lossy(&run.stdout).into_owned()
+}
+
 pub fn root() -> &'static Path {
     env!("CARGO_MANIFEST_DIR").as_ref()
 }
@@ -117,7 +129,9 @@ fn compile(sources: &[PathBuf], flags: &[&str]) -> PathBuf {
     for file in sources.iter().chain(&headers) {
         fs::read(file).unwrap().hash(&mut hasher);
     }
-    let library = Path::new(env!("CARGO_TARGET_TMPDIR")).join(format!("simulator-{:x}.so", hasher.finish()));
+    let folder = root().join("target/simulator");
+    fs::create_dir_all(&folder).unwrap();
+    let library = folder.join(format!("{:x}.so", hasher.finish()));
     // Another test program may want the same library.
     let lock = File::create(library.with_extension("lock")).unwrap();
     lock.lock().unwrap();
