@@ -4,10 +4,13 @@ pub mod bilinear;
 pub mod floats;
 pub mod gemm;
 pub mod math;
+pub mod pixels;
 pub mod planes;
 mod shared;
 pub mod simd;
 mod system;
+pub mod taps;
+pub mod warp;
 
 pub use shared::SharedSlice;
 pub use system::{Cpu, Host, Scratch, SerialHost, available_threads};

@@ -1,5 +1,82 @@
-//! BEVDet's pooling.
+//! BEVDet's pooling of camera features into a bird's-eye view.
 
-use super::Declaration;
+mod cpu;
 
-pub const OPS: &[Declaration] = &[];
+use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
+use crate::cpu::Cpu;
+use crate::{Result, ensure};
+
+pub const OPS: &[Declaration] = &[Declaration {
+    inputs: &[
+        Port::any("depth"),
+        Port::main("feat"),
+        Port::any("ranks_depth"),
+        Port::any("ranks_feat"),
+        Port::any("ranks_bev"),
+        Port::any("interval_starts"),
+        Port::any("interval_lengths"),
+    ],
+    outputs: &[Port::main("output")],
+    ..Declaration::new("bev_pool_v2", BevPool::build)
+}];
+
+const DEPTH: usize = 0;
+const FEAT: usize = 1;
+const RANKS_DEPTH: usize = 2;
+const RANKS_FEAT: usize = 3;
+const RANKS_BEV: usize = 4;
+const STARTS: usize = 5;
+const LENGTHS: usize = 6;
+
+struct BevPool {
+    height: usize,
+    width: usize,
+}
+
+/// A call's sizes, checked against each other.
+#[derive(Clone, Copy, Debug)]
+struct Sizes {
+    depths: usize,
+    /// Of the features.
+    pixels: usize,
+    channels: usize,
+    points: usize,
+    /// Of the output.
+    cells: usize,
+}
+
+impl BevPool {
+    fn build(attributes: &Attributes) -> Result<Box<dyn Op>> {
+        let layers = attributes.int("output_z", Some(1))?;
+        ensure!(layers == 1, "attribute 'output_z' must be 1, not {layers}");
+        let side = |names| attributes.size(attributes.spelling(names), 1, Some(128));
+        Ok(Box::new(Self {
+            height: side(&["output_height", "out_height"])?,
+            width: side(&["output_width", "out_width"])?,
+        }))
+    }
+
+    fn sizes<Device>(&self, call: &Call<Device>) -> Result<Sizes> {
+        let Some((&channels, pixels)) = call.input(FEAT)?.shape().split_last() else {
+            crate::bail!("{} must have an axis of channels", call.describe(FEAT));
+        };
+        let ([points], [intervals]) = (call.dims(RANKS_DEPTH)?, call.dims(STARTS)?);
+        call.expect_shape(RANKS_FEAT, &[points], RANKS_DEPTH)?;
+        call.expect_shape(RANKS_BEV, &[points], RANKS_DEPTH)?;
+        call.expect_shape(LENGTHS, &[intervals], STARTS)?;
+        let (depths, pixels) = (call.input(DEPTH)?.len(), pixels.iter().product());
+        Ok(Sizes { depths, pixels, channels, points, cells: self.height * self.width })
+    }
+}
+
+impl Op for BevPool {
+    fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
+        let channels = inputs.of(FEAT).and_then(<[Dim]>::last).copied().unwrap_or(Dim::Unknown);
+        vec![Some(vec![Dim::Fixed(1), Dim::Fixed(self.height), Dim::Fixed(self.width), channels])]
+    }
+
+    fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
+        let sizes = self.sizes(call)?;
+        call.fill_floats(0, None, |output| cpu::pool(call, sizes, output))
+    }
+}

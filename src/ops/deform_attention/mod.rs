@@ -1,5 +1,107 @@
-//! Deformable attention and DCNv3.
+//! Multi-scale deformable attention, and DCNv3, which is the same sum with its points laid out as a kernel.
 
-use super::Declaration;
+mod cpu;
+mod dcnv3;
 
-pub const OPS: &[Declaration] = &[];
+use super::{Call, Declaration, Dim, Op, Port, Shapes};
+use crate::cpu::Cpu;
+use crate::{Result, ensure};
+
+const INPUTS: &[Port] = &[
+    Port::main("value"),
+    Port::any("spatial_shapes"),
+    Port::any("level_start_index"),
+    Port::any("sampling_locations"),
+    Port::any("attention_weights"),
+];
+const OUTPUT: &[Port] = &[Port::main("output")];
+
+pub const OPS: &[Declaration] = &[
+    Declaration {
+        inputs: INPUTS,
+        outputs: OUTPUT,
+        ..Declaration::new("MMCVMultiScaleDeformableAttention", |_| {
+            Ok(Box::new(Attention { merges_heads: true }))
+        })
+    },
+    Declaration {
+        domains: &["mmdeploy", "mmcv", "nvidia", "trt", "trt.plugins", "com.nvidia"],
+        inputs: INPUTS,
+        outputs: OUTPUT,
+        ..Declaration::new("MultiscaleDeformableAttnPlugin_TRT", |_| {
+            Ok(Box::new(Attention { merges_heads: false }))
+        })
+    },
+    Declaration {
+        inputs: &[Port::main("input"), Port::any("offset"), Port::any("mask")],
+        outputs: OUTPUT,
+        ..Declaration::new("TRTDCNv3", dcnv3::Dcnv3::build)
+    },
+];
+
+const VALUE: usize = 0;
+const SHAPES: usize = 1;
+const STARTS: usize = 2;
+const LOCATIONS: usize = 3;
+const WEIGHTS: usize = 4;
+
+/// The value is [images, pixels, heads, channels], and the weights are [images, queries, heads, points].
+#[derive(Clone, Copy, Debug)]
+struct Sizes {
+    pixels: usize,
+    heads: usize,
+    channels: usize,
+    queries: usize,
+    points: usize,
+}
+
+struct Attention {
+    /// Whether the output's last two axes are one.
+    merges_heads: bool,
+}
+
+impl Attention {
+    /// The sizes, and the number of levels that share the points.
+    fn sizes<Device>(call: &Call<Device>) -> Result<(Sizes, usize)> {
+        let [images, pixels, heads, channels] = call.dims(VALUE)?;
+        let [_, queries, _, levels, points, _] = call.dims(LOCATIONS)?;
+        call.expect_shape(LOCATIONS, &[images, queries, heads, levels, points, 2], VALUE)?;
+        call.expect_shape(WEIGHTS, &[images, queries, heads, levels, points], LOCATIONS)?;
+        call.expect_shape(SHAPES, &[levels, 2], LOCATIONS)?;
+        call.expect_shape(STARTS, &[levels], LOCATIONS)?;
+        Ok((Sizes { pixels, heads, channels, queries, points: levels * points }, levels))
+    }
+}
+
+impl Op for Attention {
+    fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
+        let (heads, channels) = (inputs.dim(VALUE, 2), inputs.dim(VALUE, 3));
+        let mut shape = vec![inputs.dim(VALUE, 0), inputs.dim(LOCATIONS, 1)];
+        shape.extend(if self.merges_heads { vec![heads.times(channels)] } else { vec![heads, channels] });
+        vec![Some(shape)]
+    }
+
+    fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
+        let (sizes, levels) = Self::sizes(call)?;
+        let (shapes, starts) = (call.ints(SHAPES)?, call.ints(STARTS)?);
+        for (level, (&[height, width], &start)) in shapes.as_chunks().0.iter().zip(&*starts).enumerate() {
+            let end = i128::from(start) + i128::from(height) * i128::from(width);
+            ensure!(
+                start.min(height).min(width) >= 0 && end <= sizes.pixels as i128,
+                "level {level}, of {height} x {width} pixels from {start} on, does not lie in {}",
+                call.describe(VALUE)
+            );
+        }
+        let anchor = |point: usize| {
+            let level = point / (sizes.points / levels);
+            let map = [shapes[2 * level] as usize, shapes[2 * level + 1] as usize];
+            cpu::Anchor {
+                map,
+                first: starts[level] as usize,
+                scale: map.map(|side| side as f32),
+                shift: [-0.5; 2],
+            }
+        };
+        cpu::attend(call, sizes, [VALUE, LOCATIONS, WEIGHTS], anchor, |_| [0.0; 2])
+    }
+}

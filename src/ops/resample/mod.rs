@@ -1,5 +1,28 @@
-//! Bicubic interpolation and CARAFE.
+//! Ops that resample whole feature maps: bicubic resizing, CARAFE and rotated feature alignment.
 
-use super::Declaration;
+mod bicubic;
+mod carafe;
+mod feature_align;
 
-pub const OPS: &[Declaration] = &[];
+use super::{Declaration, Port};
+
+const OUTPUT: &[Port] = &[Port::main("output")];
+
+pub const OPS: &[Declaration] = &[
+    Declaration {
+        inputs: &[Port::main("input")],
+        outputs: OUTPUT,
+        ..Declaration::new("TRTBicubicInterpolate", bicubic::Bicubic::build)
+    },
+    Declaration {
+        aliases: &["MMCVCARAFENaive"],
+        inputs: &[Port::main("input"), Port::any("masks")],
+        outputs: OUTPUT,
+        ..Declaration::new("MMCVCARAFE", carafe::Carafe::build)
+    },
+    Declaration {
+        inputs: &[Port::main("input"), Port::any("boxes")],
+        outputs: OUTPUT,
+        ..Declaration::new("MMCVRotatedFeatureAlign", feature_align::FeatureAlign::build)
+    },
+];

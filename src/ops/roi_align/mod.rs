@@ -1,5 +1,235 @@
-//! RoI pooling.
+//! RoIAlign: upright or rotated, on one feature map or a pyramid, and with bins that move.
 
-use super::Declaration;
+mod cpu;
+mod region;
 
-pub const OPS: &[Declaration] = &[];
+use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
+use crate::cpu::Cpu;
+use crate::{Result, bail, ensure};
+
+const ONE_MAP: &[Port] = &[Port::main("input"), Port::any("rois")];
+const OUTPUT: &[Port] = &[Port::main("output")];
+
+/// ONNX Runtime cannot infer types through a variadic input, so each level has a port.
+const PYRAMID: &[Port] = &[
+    Port::any("rois"),
+    Port::main("level0"),
+    Port::any("level1").optional(),
+    Port::any("level2").optional(),
+    Port::any("level3").optional(),
+    Port::any("level4").optional(),
+    Port::any("level5").optional(),
+    Port::any("level6").optional(),
+    Port::any("level7").optional(),
+];
+const MAX_LEVELS: usize = PYRAMID.len() - 1;
+
+/// Models use 4 at most.
+const MAX_SAMPLING_RATIO: i64 = 64;
+
+const OFFSET: usize = 2;
+
+pub const OPS: &[Declaration] = &[
+    Declaration { inputs: ONE_MAP, outputs: OUTPUT, ..Declaration::new("MMCVRoiAlign", RoiAlign::upright) },
+    Declaration {
+        inputs: ONE_MAP,
+        outputs: OUTPUT,
+        ..Declaration::new("MMCVRoIAlignRotated", RoiAlign::rotated)
+    },
+    Declaration {
+        inputs: PYRAMID,
+        outputs: OUTPUT,
+        ..Declaration::new("MMCVMultiLevelRoiAlign", RoiAlign::upright_pyramid)
+    },
+    Declaration {
+        inputs: PYRAMID,
+        outputs: OUTPUT,
+        ..Declaration::new("MMCVMultiLevelRotatedRoiAlign", RoiAlign::rotated_pyramid)
+    },
+    Declaration {
+        inputs: &[Port::main("input"), Port::any("rois"), Port::any("offset").optional()],
+        outputs: OUTPUT,
+        ..Declaration::new("MMCVDeformRoIPool", RoiAlign::deformable)
+    },
+];
+
+/// Pairs are (height, width).
+#[derive(Clone, Debug)]
+struct RoiAlign {
+    bins: [usize; 2],
+    /// Samples along each side of a bin, or 0 for about one a pixel.
+    sampling_ratio: usize,
+    aligned: bool,
+    takes_max: bool,
+    /// Present for rotated RoIs: what their angles are multiplied by.
+    turn: Option<f32>,
+    /// From image units to each level's pixels.
+    scales: Vec<f32>,
+    /// Present when the RoIs are the first input, and the levels follow.
+    finest_scale: Option<f32>,
+    /// Enlarges each RoI about its centre, once its level is chosen.
+    growth: f32,
+    /// Present when an input moves the bins: by this much of the RoI's size for each unit.
+    gamma: Option<f32>,
+}
+
+/// A call's sizes, checked against each other.
+#[derive(Clone, Debug)]
+struct Geometry {
+    rois: usize,
+    images: usize,
+    channels: usize,
+    levels: Vec<[usize; 2]>,
+    has_offset: bool,
+}
+
+impl RoiAlign {
+    fn new(attributes: &Attributes, bins: [usize; 2], scales: Vec<f32>, ratio: i64) -> Result<Self> {
+        let ratio = attributes.int("sampling_ratio", Some(ratio))?;
+        ensure!(
+            ratio <= MAX_SAMPLING_RATIO,
+            "attribute 'sampling_ratio' is {ratio}, over the limit of {MAX_SAMPLING_RATIO}"
+        );
+        Ok(Self {
+            bins,
+            sampling_ratio: ratio.max(0) as usize,
+            aligned: true,
+            takes_max: false,
+            turn: None,
+            scales,
+            finest_scale: None,
+            growth: 1.0,
+            gamma: None,
+        })
+    }
+
+    fn upright(attributes: &Attributes) -> Result<Box<dyn Op>> {
+        let takes_max = match attributes.text("mode", Some("avg"))?.as_str() {
+            "avg" => false,
+            "max" => true,
+            other => bail!("attribute 'mode' must be \"avg\" or \"max\", not {other:?}"),
+        };
+        let scales = vec![attributes.float("spatial_scale", Some(1.0))?];
+        let plain = Self::new(attributes, output_size(attributes, Some(7))?, scales, 0)?;
+        Ok(Box::new(Self { takes_max, aligned: attributes.flag("aligned", true)?, ..plain }))
+    }
+
+    fn rotated(attributes: &Attributes) -> Result<Box<dyn Op>> {
+        let scales = vec![attributes.float("spatial_scale", None)?];
+        let plain = Self::new(attributes, output_size(attributes, None)?, scales, 0)?;
+        Ok(Box::new(Self { turn: turn(attributes)?, aligned: attributes.flag("aligned", true)?, ..plain }))
+    }
+
+    fn deformable(attributes: &Attributes) -> Result<Box<dyn Op>> {
+        let bins = [attributes.size("pooled_height", 1, None)?, attributes.size("pooled_width", 1, None)?];
+        let plain = Self::new(attributes, bins, vec![attributes.float("spatial_scale", None)?], 0)?;
+        Ok(Box::new(Self { gamma: Some(attributes.float("gamma", None)?), ..plain }))
+    }
+
+    fn pyramid(attributes: &Attributes) -> Result<Self> {
+        let strides = attributes.floats("featmap_strides")?.unwrap_or_default();
+        ensure!(
+            (1..=MAX_LEVELS).contains(&strides.len()) && strides.iter().all(|&stride| stride > 0.0),
+            "attribute 'featmap_strides' must hold 1 to {MAX_LEVELS} positive strides, not {strides:?}"
+        );
+        let bins @ [height, width] = output_size(attributes, Some(7))?;
+        if height != width {
+            tracing::warn!(
+                "a multi-level RoIAlign node has {height} x {width} outputs. mmdeploy's exporter swaps \
+                 output_height and output_width: if the model was trained with {width} x {height}, swap them back"
+            );
+        }
+        let factor = attributes.float("roi_scale_factor", Some(-1.0))?;
+        Ok(Self {
+            aligned: attributes.flag("aligned", false)?,
+            finest_scale: Some(attributes.float("finest_scale", Some(56.0))?),
+            // mmdetection returns before it rescales, when there is one level.
+            growth: if factor > 0.0 && strides.len() > 1 { factor } else { 1.0 },
+            ..Self::new(attributes, bins, strides.iter().map(|stride| stride.recip()).collect(), 2)?
+        })
+    }
+
+    fn upright_pyramid(attributes: &Attributes) -> Result<Box<dyn Op>> {
+        let takes_max = match attributes.int("pool_mode", Some(1))? {
+            0 => true,
+            1 => false,
+            other => bail!("attribute 'pool_mode' must be 0 (max) or 1 (avg), not {other}"),
+        };
+        Ok(Box::new(Self { takes_max, ..Self::pyramid(attributes)? }))
+    }
+
+    fn rotated_pyramid(attributes: &Attributes) -> Result<Box<dyn Op>> {
+        Ok(Box::new(Self { turn: turn(attributes)?, ..Self::pyramid(attributes)? }))
+    }
+
+    fn rois_input(&self) -> usize {
+        usize::from(self.finest_scale.is_none())
+    }
+
+    fn level_input(&self, level: usize) -> usize {
+        level + usize::from(self.finest_scale.is_some())
+    }
+
+    /// Values in a RoI.
+    fn roi_len(&self) -> usize {
+        5 + usize::from(self.turn.is_some())
+    }
+
+    fn geometry<Device>(&self, call: &Call<Device>) -> Result<Geometry> {
+        let ([rois, roi_len], first) = (call.dims(self.rois_input())?, self.level_input(0));
+        ensure!(
+            roi_len == self.roi_len(),
+            "{} must have {} values for each RoI",
+            call.describe(self.rois_input()),
+            self.roi_len()
+        );
+        if self.finest_scale.is_some() {
+            let maps = (first..PYRAMID.len()).filter(|&input| call.optional(input).is_some()).count();
+            let strides = self.scales.len();
+            ensure!(
+                maps == strides,
+                "there are {maps} feature maps, but 'featmap_strides' has {strides} values"
+            );
+        }
+        let [images, channels, ..] = call.dims::<4>(first)?;
+        let level = |level| {
+            let [.., height, width] = call.dims::<4>(self.level_input(level))?;
+            call.expect_shape(self.level_input(level), &[images, channels, height, width], first)?;
+            Ok([height, width])
+        };
+        let levels = (0..self.scales.len()).map(level).collect::<Result<_>>()?;
+        let has_offset =
+            self.gamma.is_some() && call.optional(OFFSET).is_some_and(|offset| !offset.is_empty());
+        if has_offset {
+            call.expect_shape(OFFSET, &[rois, 2, self.bins[0], self.bins[1]], self.rois_input())?;
+        }
+        Ok(Geometry { rois, images, channels, levels, has_offset })
+    }
+}
+
+fn output_size(attributes: &Attributes, default: Option<usize>) -> Result<[usize; 2]> {
+    Ok([attributes.size("output_height", 1, default)?, attributes.size("output_width", 1, default)?])
+}
+
+fn turn(attributes: &Attributes) -> Result<Option<f32>> {
+    Ok(Some(if attributes.flag("clockwise", false)? { -1.0 } else { 1.0 }))
+}
+
+impl Op for RoiAlign {
+    fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
+        let [height, width] = self.bins.map(Dim::Fixed);
+        vec![Some(vec![inputs.dim(self.rois_input(), 0), inputs.dim(self.level_input(0), 1), height, width])]
+    }
+
+    fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
+        let geometry = self.geometry(call)?;
+        let levels = (0..self.scales.len()).map(|level| call.floats(self.level_input(level)));
+        let offset = geometry.has_offset.then(|| call.floats(OFFSET)).transpose()?;
+        let operands = cpu::Operands {
+            rois: &call.floats(self.rois_input())?,
+            levels: &levels.collect::<Result<Vec<_>>>()?,
+            offset: offset.as_deref(),
+        };
+        call.fill_floats(0, None, |output| cpu::pool(&call.device, self, &geometry, &operands, output))
+    }
+}

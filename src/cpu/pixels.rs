@@ -1,0 +1,160 @@
+//! Reads the pixels that taps name. A position that is out of range reads zero, so no tap can do harm.
+
+use std::hint::select_unpredictable;
+
+use fearless_simd::prelude::*;
+
+use super::simd::{MAX_LANES, load_partial, store_partial, transpose, zero_square};
+use super::{Cpu, Scratch};
+use crate::Result;
+
+/// The most vectors that are read from a pixel at once.
+const WIDEST: usize = 4;
+
+static ZEROS: [f32; WIDEST * MAX_LANES] = [0.0; WIDEST * MAX_LANES];
+
+/// A channels-last map, of which `VECTORS` vectors are read at each pixel.
+#[derive(Clone, Copy)]
+pub struct Pixels<'a, S, const VECTORS: usize> {
+    simd: S,
+    values: &'a [f32],
+    channels: usize,
+    count: usize,
+}
+
+impl<'a, S: Simd, const VECTORS: usize> Pixels<'a, S, VECTORS> {
+    /// `count` pixels, `channels` apart. `values` has room for whole vectors at the last one.
+    #[inline(always)]
+    pub fn new(simd: S, values: &'a [f32], channels: usize, count: usize) -> Self {
+        assert!(VECTORS <= WIDEST && count.max(channels) <= i32::MAX as usize);
+        assert!(count == 0 || (count - 1) * channels + VECTORS * S::f32s::LEN <= values.len());
+        Self { simd, values, channels, count }
+    }
+
+    /// `sums += weight * pixel`.
+    #[inline(always)]
+    pub fn add(&self, pixel: i32, weight: f32, sums: &mut [S::f32s; VECTORS]) {
+        let (pixel, lanes) = (pixel as u32 as usize, S::f32s::LEN);
+        let own = self.values.as_ptr().wrapping_add(pixel * self.channels);
+        let start = select_unpredictable(pixel < self.count, own, ZEROS.as_ptr());
+        // SAFETY: `new` checked that this many values follow each pixel, and that ZEROS has as many.
+        let values = unsafe { std::slice::from_raw_parts(start, VECTORS * lanes) };
+        for (vector, sum) in sums.iter_mut().enumerate() {
+            *sum = S::f32s::from_slice(self.simd, &values[vector * lanes..][..lanes]).mul_add(weight, *sum);
+        }
+    }
+}
+
+/// Pixels and their weights, in groups of `N` that are summed apart to hide the latency of an addition.
+pub trait Terms<const N: usize> {
+    fn groups(&self) -> usize;
+
+    fn group(&self, index: usize) -> [(i32, f32); N];
+}
+
+/// Sets `output`, which is one pixel, to a weighted sum of the first `count` pixels of `values`.
+/// Unless the channels fill whole vectors, `values` must come from [`with_slack`].
+#[inline(always)]
+pub fn sum_pixels<S: Simd, const N: usize>(
+    simd: S,
+    values: &[f32],
+    count: usize,
+    terms: &impl Terms<N>,
+    output: &mut [f32],
+) {
+    let (channels, lanes) = (output.len(), S::f32s::LEN);
+    let mut done = 0;
+    while done < channels {
+        let (values, output) = (values.get(done..).unwrap_or_default(), &mut output[done..]);
+        done += match output.len().div_ceil(lanes) {
+            1 => sum_vectors(Pixels::<S, 1>::new(simd, values, channels, count), terms, output),
+            2 | 3 => sum_vectors(Pixels::<S, 2>::new(simd, values, channels, count), terms, output),
+            _ => sum_vectors(Pixels::<S, WIDEST>::new(simd, values, channels, count), terms, output),
+        };
+    }
+}
+
+#[inline(always)]
+fn sum_vectors<S: Simd, const VECTORS: usize, const N: usize>(
+    pixels: Pixels<S, VECTORS>,
+    terms: &impl Terms<N>,
+    output: &mut [f32],
+) -> usize {
+    let mut sums = [[S::f32s::splat(pixels.simd, 0.0); VECTORS]; N];
+    for index in 0..terms.groups() {
+        let group = terms.group(index);
+        for term in 0..N {
+            pixels.add(group[term].0, group[term].1, &mut sums[term]);
+        }
+    }
+    for vector in 0..VECTORS {
+        let mut total = sums[0][vector];
+        for sums in &sums[1..] {
+            total += sums[vector];
+        }
+        store_partial::<S>(total, &mut output[vector * S::f32s::LEN..]);
+    }
+    VECTORS * S::f32s::LEN
+}
+
+/// A longer copy of a channels-last map, if a vector at its last pixel would run past its end.
+pub fn with_slack<'a>(cpu: &Cpu<'a>, values: &[f32], channels: usize) -> Result<Option<Scratch<'a, f32>>> {
+    if channels.is_multiple_of(super::simd::lanes(cpu.level)) {
+        return Ok(None);
+    }
+    let mut longer = cpu.scratch(&[values.len() + MAX_LANES])?;
+    longer[..values.len()].copy_from_slice(values);
+    Ok(Some(longer))
+}
+
+/// Copies a run of pixels from planes that start `area` apart into the channels-last `run`.
+/// Up to a vector past the run's `count` pixels is overwritten, where `run` is that long.
+#[inline(always)]
+pub fn interleave_run<S: Simd>(simd: S, planes: Planes, count: usize, run: &mut [f32]) {
+    let (lanes, Planes { values, area, channels }) = (S::f32s::LEN, planes);
+    assert!(channels <= lanes);
+    for start in (0..count).step_by(lanes) {
+        let mut square = zero_square(simd);
+        for channel in 0..lanes {
+            if channel < channels {
+                square[channel] = load_partial(simd, &values[channel * area + start..]);
+            }
+        }
+        let square = transpose::<S>(square);
+        for pixel in 0..lanes {
+            if start + pixel < count {
+                store_partial::<S>(square[pixel], &mut run[(start + pixel) * channels..]);
+            }
+        }
+    }
+}
+
+/// A vector's worth of planes at most, from some pixel of the first one on.
+#[derive(Clone, Copy)]
+pub struct Planes<'a> {
+    pub values: &'a [f32],
+    pub area: usize,
+    pub channels: usize,
+}
+
+impl Planes<'_> {
+    #[inline(always)]
+    pub fn skip(self, pixels: usize) -> Self {
+        Self { values: &self.values[pixels..], ..self }
+    }
+}
+
+/// One value of `plane` for each lane.
+#[inline(always)]
+pub fn gather<S: Simd>(simd: S, plane: &[f32], pixels: &[i32; MAX_LANES]) -> S::f32s {
+    let zero = S::f32s::splat(simd, 0.0);
+    let Some(last) = plane.len().min(i32::MAX as usize).checked_sub(1) else { return zero };
+    let pixels: S::u32s = S::i32s::from_slice(simd, &pixels[..S::f32s::LEN]).bitcast();
+    let safe = pixels.min(last as u32);
+    let mut values = zero;
+    for (value, &pixel) in values.as_mut_slice().iter_mut().zip(safe.as_slice()) {
+        // SAFETY: the position is at most `last`.
+        *value = unsafe { *plane.get_unchecked(pixel as usize) };
+    }
+    safe.simd_eq(pixels).select(values, zero)
+}

@@ -1,0 +1,113 @@
+//! Bird's-eye-view pooling on the CPU: each cell of the output finds its interval, and sums it.
+
+use std::ops::Range;
+
+use bytemuck::Pod;
+use fearless_simd::dispatch;
+
+use super::{DEPTH, FEAT, LENGTHS, RANKS_BEV, RANKS_DEPTH, RANKS_FEAT, STARTS, Sizes};
+use crate::cpu::Cpu;
+use crate::cpu::pixels::{Terms, sum_pixels, with_slack};
+use crate::ops::Call;
+use crate::tensor::DType;
+use crate::{Result, bail, ensure};
+
+/// Cells that one task sums. Few, because those near the cameras hold most of the points.
+const TASK_CELLS: usize = 256;
+
+const RANKS: [usize; 3] = [RANKS_DEPTH, RANKS_FEAT, RANKS_BEV];
+
+pub fn pool(call: &Call<Cpu>, sizes: Sizes, output: &mut [f32]) -> Result<()> {
+    if output.is_empty() {
+        return Ok(());
+    }
+    // Widening the usual int32 ranks would take as long as pooling them.
+    if let [Some(depth), Some(feat), Some(bev)] =
+        RANKS.map(|input| call.optional(input).filter(|ranks| ranks.dtype() == DType::I32))
+    {
+        let ranks =
+            [depth, feat, bev].map(|ranks| bytemuck::cast_slice::<u8, i32>(ranks.bytes(&call.device)));
+        return pool_by(call, sizes, ranks, output);
+    }
+    let [depth, feat, bev] = RANKS.map(|input| call.ints(input));
+    pool_by::<i64>(call, sizes, [&depth?, &feat?, &bev?], output)
+}
+
+fn pool_by<T: Pod + Into<i64> + Sync>(
+    call: &Call<Cpu>,
+    sizes: Sizes,
+    ranks: [&[T]; 3],
+    output: &mut [f32],
+) -> Result<()> {
+    let (cpu, [depth_ranks, feat_ranks, bev_ranks]) = (&call.device, ranks);
+    let mut cells = cpu.scratch::<[u32; 2]>(&[sizes.cells])?;
+    cells.fill([0; 2]);
+    for (interval, (&start, &length)) in call.ints(STARTS)?.iter().zip(&*call.ints(LENGTHS)?).enumerate() {
+        if length == 0 {
+            continue;
+        }
+        ensure!(
+            start >= 0 && length > 0 && length <= sizes.points as i64 - start,
+            "interval {interval}, of {length} points from {start} on, does not lie in {}",
+            call.describe(RANKS_BEV)
+        );
+        let start = start as usize;
+        check_ranks(call.name(RANKS_BEV), bev_ranks, start..start + 1, sizes.cells)?;
+        let cell = bev_ranks[start].into() as usize;
+        ensure!(cells[cell] == [0; 2], "interval {interval} is not the first that names cell {cell}");
+        cells[cell] = [start as u32, start as u32 + length as u32];
+    }
+
+    let (depth, feat) = (call.floats(DEPTH)?, call.floats(FEAT)?);
+    let longer = with_slack(cpu, &feat, sizes.channels)?;
+    let (depth, feat) = (&*depth, longer.as_deref().unwrap_or(&feat));
+    let names = [RANKS_DEPTH, RANKS_FEAT].map(|input| call.name(input));
+    cpu.for_each_chunk(output, TASK_CELLS * sizes.channels, |task, output| {
+        for (&[start, end], output) in
+            cells[task * TASK_CELLS..].iter().zip(output.chunks_exact_mut(sizes.channels))
+        {
+            let points = start as usize..end as usize;
+            check_ranks(names[0], depth_ranks, points.clone(), sizes.depths)?;
+            check_ranks(names[1], feat_ranks, points.clone(), sizes.pixels)?;
+            let interval = Interval {
+                depth,
+                depth_ranks: &depth_ranks[points.clone()],
+                feat_ranks: &feat_ranks[points],
+            };
+            dispatch!(cpu.level, simd => sum_pixels(simd, feat, sizes.pixels, &interval, output));
+        }
+        Ok(())
+    })
+}
+
+fn check_ranks<T: Pod + Into<i64>>(
+    name: &str,
+    ranks: &[T],
+    mut points: Range<usize>,
+    count: usize,
+) -> Result<()> {
+    match points.find(|&point| ranks[point].into() as usize >= count) {
+        Some(point) => {
+            bail!("{name}[{point}] is {}, but must be from 0 to below {count}", ranks[point].into())
+        }
+        None => Ok(()),
+    }
+}
+
+struct Interval<'a, T> {
+    depth: &'a [f32],
+    depth_ranks: &'a [T],
+    feat_ranks: &'a [T],
+}
+
+impl<T: Pod + Into<i64>> Terms<1> for Interval<'_, T> {
+    #[inline(always)]
+    fn groups(&self) -> usize {
+        self.feat_ranks.len()
+    }
+
+    #[inline(always)]
+    fn group(&self, index: usize) -> [(i32, f32); 1] {
+        [(self.feat_ranks[index].into() as i32, self.depth[self.depth_ranks[index].into() as usize])]
+    }
+}

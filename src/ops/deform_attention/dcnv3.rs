@@ -1,0 +1,118 @@
+//! InternImage's DCNv3.
+
+use super::{Sizes, cpu};
+use crate::cpu::Cpu;
+use crate::ops::{Attributes, Call, Dim, Op, Shapes};
+use crate::{Result, bail, ensure};
+
+const INPUT: usize = 0;
+const OFFSET: usize = 1;
+const MASK: usize = 2;
+
+/// How the kernel moves along the height or the width.
+#[derive(Clone, Copy)]
+struct Axis {
+    stride: usize,
+    padding: usize,
+    dilation: usize,
+}
+
+/// Pairs are (height, width).
+pub struct Dcnv3 {
+    kernel: [usize; 2],
+    axes: [Axis; 2],
+    groups: usize,
+    group_channels: usize,
+    offset_scale: f32,
+    removes_center: bool,
+}
+
+/// A call's sizes, checked against each other.
+struct Geometry {
+    sizes: Sizes,
+    map: [usize; 2],
+    /// Of the output.
+    columns: usize,
+}
+
+impl Dcnv3 {
+    pub fn build(attributes: &Attributes) -> Result<Box<dyn Op>> {
+        let axis = |side: &str| -> Result<_> {
+            let size = |name: &str, least| attributes.size(&format!("{name}_{side}"), least, None);
+            let axis =
+                Axis { stride: size("stride", 1)?, padding: size("pad", 0)?, dilation: size("dilation", 1)? };
+            Ok((size("kernel", 1)?, axis))
+        };
+        let ((height, down), (width, across)) = (axis("h")?, axis("w")?);
+        let removes_center = attributes.flag("remove_center", false)?;
+        ensure!(
+            !removes_center || (height == width && height % 2 == 1),
+            "attribute 'remove_center' needs a square kernel of odd size, not {height} x {width}"
+        );
+        Ok(Box::new(Self {
+            kernel: [height, width],
+            axes: [down, across],
+            groups: attributes.size("group", 1, None)?,
+            group_channels: attributes.size("group_channels", 1, None)?,
+            offset_scale: attributes.float("offset_scale", None)?,
+            removes_center,
+        }))
+    }
+
+    fn geometry<Device>(&self, call: &Call<Device>) -> Result<Geometry> {
+        let (heads, channels) = (self.groups, self.group_channels);
+        let [images, height, width, all_channels] = call.dims(INPUT)?;
+        ensure!(
+            all_channels == heads * channels,
+            "the last axis of {} must hold {heads} groups of {channels} channels",
+            call.describe(INPUT)
+        );
+        let (Some(rows), Some(columns)) = (self.output_size(0, height), self.output_size(1, width)) else {
+            bail!("{} is smaller than the kernel", call.describe(INPUT));
+        };
+        let points = self.kernel[0] * self.kernel[1] - usize::from(self.removes_center);
+        call.expect_shape(MASK, &[images, rows, columns, heads.saturating_mul(points)], INPUT)?;
+        call.expect_shape(OFFSET, &[images, rows, columns, 2 * heads * points], INPUT)?;
+        let sizes = Sizes { pixels: height * width, heads, channels, queries: rows * columns, points };
+        Ok(Geometry { sizes, map: [height, width], columns })
+    }
+
+    fn output_size(&self, axis: usize, input: usize) -> Option<usize> {
+        let Axis { stride, padding, dilation } = self.axes[axis];
+        Some((input + 2 * padding).checked_sub(dilation * (self.kernel[axis] - 1) + 1)? / stride + 1)
+    }
+
+    /// Where a point with no offset lies, for the first output pixel.
+    fn shift(&self, point: usize) -> [f32; 2] {
+        let [height, width] = self.kernel;
+        let tap = point + usize::from(self.removes_center && point >= height * width / 2);
+        // Taps run down each column.
+        let tap = [tap % height, tap / height];
+        [0, 1].map(|axis| {
+            let Axis { padding, dilation, .. } = self.axes[axis];
+            let radius = (dilation * (self.kernel[axis] - 1) / 2) as f32;
+            radius - padding as f32 + self.offset_scale * ((tap[axis] * dilation) as f32 - radius)
+        })
+    }
+}
+
+impl Op for Dcnv3 {
+    fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
+        let side = |axis: usize| inputs.dim(INPUT, axis + 1).map(|size| self.output_size(axis, size));
+        vec![Some(vec![
+            inputs.dim(INPUT, 0),
+            side(0),
+            side(1),
+            Dim::Fixed(self.groups * self.group_channels),
+        ])]
+    }
+
+    fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
+        let Geometry { sizes, map, columns } = self.geometry(call)?;
+        let anchor =
+            |point| cpu::Anchor { map, first: 0, scale: [self.offset_scale; 2], shift: self.shift(point) };
+        let [down, across] = self.axes.map(|axis| axis.stride);
+        let origin = |query: usize| [(query / columns * down) as f32, (query % columns * across) as f32];
+        cpu::attend(call, sizes, [INPUT, OFFSET, MASK], anchor, origin)
+    }
+}

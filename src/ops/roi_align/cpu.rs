@@ -1,0 +1,253 @@
+//! RoIAlign on the CPU.
+//!
+//! A task owns a vector's worth of channels, and a band of RoIs that lie near each other on one map.
+//! It interleaves the window that they cover, which then stays in cache while they are pooled.
+
+use std::ops::Range;
+
+use bytemuck::Zeroable;
+use fearless_simd::dispatch;
+use fearless_simd::prelude::*;
+
+use super::region::Region;
+use super::{Geometry, RoiAlign};
+use crate::cpu::floats::Floats;
+use crate::cpu::pixels::{Pixels, Planes, interleave_run};
+use crate::cpu::simd::{MAX_LANES, Square, lanes, load, load_partial, store_partial, transpose};
+use crate::cpu::taps::{Tap, Window};
+use crate::cpu::{Cpu, SharedSlice};
+use crate::{Result, ensure};
+
+/// With more samples than this along a bin, those that miss the map are skipped.
+const FEW_SAMPLES: f32 = 8.0;
+
+pub struct Operands<'a> {
+    pub rois: &'a [f32],
+    pub levels: &'a [Floats<'a>],
+    pub offset: Option<&'a [f32]>,
+}
+
+struct Roi {
+    index: usize,
+    level: usize,
+    image: usize,
+    region: Region,
+    window: Window,
+}
+
+/// A range of the sorted RoIs, all on one map.
+struct Band {
+    rois: Range<usize>,
+    window: Window,
+}
+
+struct Pooling<'a> {
+    op: &'a RoiAlign,
+    geometry: &'a Geometry,
+    operands: &'a Operands<'a>,
+    bins: usize,
+    /// The row and the column of each bin.
+    positions: [&'a [f32]; 2],
+    output: SharedSlice<'a, f32>,
+}
+
+pub fn pool(
+    cpu: &Cpu,
+    op: &RoiAlign,
+    geometry: &Geometry,
+    operands: &Operands,
+    output: &mut [f32],
+) -> Result<()> {
+    let rois = sorted_rois(op, geometry, operands)?;
+    if output.is_empty() {
+        return Ok(());
+    }
+    let (bins, lanes) = (op.bins[0] * op.bins[1], lanes(cpu.level));
+    let mut positions = cpu.scratch::<f32>(&[2, bins.next_multiple_of(lanes)])?;
+    let (rows, columns) = positions.split_at_mut(bins.next_multiple_of(lanes));
+    for (bin, (row, column)) in rows.iter_mut().zip(&mut *columns).enumerate() {
+        (*row, *column) = ((bin / op.bins[1]) as f32, (bin % op.bins[1]) as f32);
+    }
+    let output = SharedSlice::new(output);
+    let pooling = Pooling { op, geometry, operands, bins, positions: [rows, columns], output };
+
+    let blocks = geometry.channels.div_ceil(lanes);
+    let bands = bands(&rois, rois.len().div_ceil((2 * cpu.threads - 1).div_ceil(blocks)));
+    cpu.for_each(bands.len() * blocks, |task| {
+        let (Band { rois: range, window }, first) = (&bands[task / blocks], task % blocks * lanes);
+        let channels = first..geometry.channels.min(first + lanes);
+        let mut block = cpu.scratch(&[window.size(0) * window.size(1) * channels.len() + MAX_LANES])?;
+        let rois = &rois[range.clone()];
+        dispatch!(cpu.level, simd => pooling.pool_band(simd, rois, *window, channels, &mut block));
+        Ok(())
+    })
+}
+
+/// By map, and then from top to bottom.
+fn sorted_rois(op: &RoiAlign, geometry: &Geometry, operands: &Operands) -> Result<Vec<Roi>> {
+    let mut rois = Vec::new();
+    rois.try_reserve_exact(geometry.rois).map_err(crate::Error::unavailable)?;
+    for (index, roi) in operands.rois.chunks_exact(op.roi_len()).enumerate() {
+        let (image, roi, images) = (roi[0], &roi[1..], geometry.images);
+        ensure!(
+            image > -1.0 && (image as usize) < images,
+            "RoI {index} names image {image}, but the batch has {images} images"
+        );
+        let level = op.level(roi);
+        let region = op.region(roi, level);
+        let movement = op.gamma.zip(operands.offset).map_or(0.0, |(gamma, offset)| {
+            let len = offset.len() / geometry.rois;
+            offset[index * len..][..len].iter().fold(0.0, |most, value| (value * gamma).abs().max(most))
+        });
+        let window = region.window(geometry.levels[level], movement);
+        rois.push(Roi { index, level, image: image as usize, region, window });
+    }
+    rois.sort_unstable_by_key(|roi| (roi.level, roi.image, roi.window.start));
+    Ok(rois)
+}
+
+/// A band ends with its map, at rows that no RoI covers, or when it has `longest` RoIs.
+fn bands(rois: &[Roi], longest: usize) -> Vec<Band> {
+    let mut bands: Vec<Band> = Vec::new();
+    for (index, roi) in rois.iter().enumerate() {
+        match bands.last_mut() {
+            Some(band)
+                if (rois[index - 1].level, rois[index - 1].image) == (roi.level, roi.image)
+                    && roi.window.start[0] < band.window.end[0]
+                    && band.rois.len() < longest =>
+            {
+                *band = Band { rois: band.rois.start..index + 1, window: band.window.union(roi.window) };
+            }
+            _ => bands.push(Band { rois: index..index + 1, window: roi.window }),
+        }
+    }
+    bands
+}
+
+/// The samples of a vector of bins along one axis of the RoI: `origin + (first + n + 1/2) * step`, for n < `count`.
+struct Steps<S: Simd> {
+    origin: S::f32s,
+    step: f32,
+    first: S::f32s,
+    count: S::f32s,
+    longest: usize,
+}
+
+impl Pooling<'_> {
+    #[inline(always)]
+    fn pool_band<S: Simd>(
+        &self,
+        simd: S,
+        rois: &[Roi],
+        window: Window,
+        channels: Range<usize>,
+        block: &mut [f32],
+    ) {
+        let (lanes, Roi { level, image, .. }) = (S::f32s::LEN, &rois[0]);
+        let [height, width] = self.geometry.levels[*level];
+        let first_plane = image * self.geometry.channels + channels.start;
+        let values = &self.operands.levels[*level][first_plane * height * width..];
+        let planes = Planes { values, area: height * width, channels: channels.len() };
+        for row in 0..window.size(0) {
+            let planes = planes.skip((window.start[0] + row) * width + window.start[1]);
+            interleave_run(simd, planes, window.size(1), &mut block[row * window.size(1) * channels.len()..]);
+        }
+        let pixels = Pixels::new(simd, block, channels.len(), window.size(0) * window.size(1));
+        for roi in rois {
+            let start = (roi.index * self.geometry.channels + channels.start) * self.bins;
+            // SAFETY: no other task has these channels of this RoI.
+            let output = unsafe { self.output.part(start..start + channels.len() * self.bins) };
+            // Backwards, so that what the last vector spills into the next channel is overwritten.
+            for first_bin in (0..self.bins).step_by(lanes).rev() {
+                let square = transpose::<S>(self.pool_bins(simd, roi, first_bin, window, &pixels));
+                let samples = roi.region.samples[0] * roi.region.samples[1];
+                let scale = if self.op.takes_max { 1.0 } else { samples.max(1.0).recip() };
+                for channel in 0..lanes {
+                    if channel < channels.len() {
+                        store_partial::<S>(
+                            square[channel] * scale,
+                            &mut output[channel * self.bins + first_bin..],
+                        );
+                    }
+                }
+            }
+        }
+    }
+
+    /// The sum or the maximum of the samples, for each of a vector of bins.
+    #[inline(always)]
+    fn pool_bins<S: Simd>(
+        &self,
+        simd: S,
+        roi: &Roi,
+        first_bin: usize,
+        window: Window,
+        pixels: &Pixels<S, 1>,
+    ) -> Square<S> {
+        let (Region { pivot, cos, sin, .. }, takes_max) = (roi.region, self.op.takes_max);
+        let (down, across) = (self.steps(simd, roi, first_bin, 0), self.steps(simd, roi, first_bin, 1));
+        let in_roi = self.positions_of::<S>(simd, first_bin, 0).simd_lt(self.op.bins[0] as f32);
+        let mut pooled = [S::f32s::splat(simd, if takes_max { f32::MIN } else { 0.0 }); MAX_LANES];
+        let mut corners = [Tap::zeroed(); 4];
+        for i in 0..down.longest {
+            let v = down.origin + (down.first + (i as f32 + 0.5)) * down.step;
+            for j in 0..across.longest {
+                let u = across.origin + (across.first + (j as f32 + 0.5)) * across.step;
+                let point = [v * cos - u * sin + pivot[0], v * sin + u * cos + pivot[1]];
+                window.write_clamped::<S>(self.geometry.levels[roi.level], point, &mut corners);
+                let mut bins =
+                    (in_roi & down.count.simd_gt(i as f32) & across.count.simd_gt(j as f32)).to_bitmask();
+                while bins != 0 {
+                    let bin = bins.trailing_zeros() as usize % MAX_LANES;
+                    bins &= bins - 1;
+                    let mut sample = [S::f32s::splat(simd, 0.0)];
+                    for corner in &corners {
+                        pixels.add(corner.pixels[bin], corner.weights[bin], &mut sample);
+                    }
+                    pooled[bin] = if takes_max {
+                        sample[0].simd_gt(pooled[bin]).select(sample[0], pooled[bin])
+                    } else {
+                        pooled[bin] + sample[0]
+                    };
+                }
+            }
+        }
+        pooled
+    }
+
+    #[inline(always)]
+    fn positions_of<S: Simd>(&self, simd: S, first_bin: usize, axis: usize) -> S::f32s {
+        load(simd, &self.positions[axis][first_bin..])
+    }
+
+    #[inline(always)]
+    fn steps<S: Simd>(&self, simd: S, roi: &Roi, first_bin: usize, axis: usize) -> Steps<S> {
+        let (size, samples) = (roi.region.size[axis], roi.region.samples[axis]);
+        let bin = size / self.op.bins[axis] as f32;
+        let mut origin = self.positions_of(simd, first_bin, axis) * bin + roi.region.start[axis];
+        if let Some((gamma, offset)) = self.op.gamma.zip(self.operands.offset) {
+            // Offsets come as x, then y.
+            origin += load_partial(simd, &offset[(2 * roi.index + 1 - axis) * self.bins + first_bin..])
+                * (gamma * size);
+        }
+        let (step, all) = (bin / samples, S::f32s::splat(simd, samples));
+        if samples <= FEW_SAMPLES || self.op.sampling_ratio > 0 {
+            return Steps {
+                origin,
+                step,
+                first: S::f32s::splat(simd, 0.0),
+                count: all,
+                longest: samples as usize,
+            };
+        }
+        // One sample beyond each end is kept, because its zero counts towards a maximum.
+        let plane = self.geometry.levels[roi.level];
+        let [low, high] = roi.region.shadow(plane)[axis];
+        let first = (((-origin + low) / step).floor() - 1.0).max_precise(0.0).min_precise(samples - 1.0);
+        let end = (((-origin + high) / step).ceil() + 1.0).max_precise(0.0).min_precise(all);
+        // Steps are over half a pixel. This bound holds even where rounding has made nonsense of the ends.
+        let most = 2.0 * (plane[0] + plane[1] + 4) as f32;
+        let count = (end - first).max_precise(1.0).min(most);
+        Steps { origin, step, first, count, longest: count.reduce_max() as usize }
+    }
+}
