@@ -150,7 +150,7 @@ fn inconsistent_inputs_are_named() {
     assert_refused(OP, &PLAIN.case().int("output_z", 2), &["'output_z' must be 1"]);
     let mut case = PLAIN.case();
     input_mut(&mut case, 4).values_mut::<i32>().fill(7);
-    assert_refused(OP, &case, &["is not the first"]);
+    assert_refused(OP, &case, &["two intervals name cell 7"]);
     case.inputs[6] = Some(HostTensor::new(&[1], &[1]));
     assert_refused(OP, &case, &["interval_lengths [1]", "interval_starts [5]"]);
 }

@@ -6,6 +6,7 @@ mod driver;
 mod faults;
 mod gpu;
 mod modules;
+mod sampling;
 mod stream;
 mod transpose;
 mod views;

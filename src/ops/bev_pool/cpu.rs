@@ -5,12 +5,15 @@ use std::ops::Range;
 use bytemuck::Pod;
 use fearless_simd::dispatch;
 
-use super::{DEPTH, FEAT, LENGTHS, RANKS_BEV, RANKS_DEPTH, RANKS_FEAT, STARTS, Sizes};
+use super::{
+    DEPTH, FEAT, LENGTHS, RANKS_BEV, RANKS_DEPTH, RANKS_FEAT, STARTS, Sizes, bad_interval, bad_rank,
+    shared_cell,
+};
 use crate::cpu::Cpu;
 use crate::cpu::pixels::{Terms, sum_pixels, with_slack};
 use crate::ops::Call;
 use crate::tensor::DType;
-use crate::{Result, bail, ensure};
+use crate::{Error, Result, ensure};
 
 /// Cells that one task sums. Few, because those near the cameras hold most of the points.
 const TASK_CELLS: usize = 256;
@@ -48,13 +51,13 @@ fn pool_by<T: Pod + Into<i64> + Sync>(
         }
         ensure!(
             start >= 0 && length > 0 && length <= sizes.points as i64 - start,
-            "interval {interval}, of {length} points from {start} on, does not lie in {}",
-            call.describe(RANKS_BEV)
+            "{}",
+            bad_interval(interval, sizes.points)
         );
         let start = start as usize;
         check_ranks(call.name(RANKS_BEV), bev_ranks, start..start + 1, sizes.cells)?;
         let cell = bev_ranks[start].into() as usize;
-        ensure!(cells[cell] == [0; 2], "interval {interval} is not the first that names cell {cell}");
+        ensure!(cells[cell] == [0; 2], "{}", shared_cell(cell));
         cells[cell] = [start as u32, start as u32 + length as u32];
     }
 
@@ -86,12 +89,8 @@ fn check_ranks<T: Pod + Into<i64>>(
     mut points: Range<usize>,
     count: usize,
 ) -> Result<()> {
-    match points.find(|&point| ranks[point].into() as usize >= count) {
-        Some(point) => {
-            bail!("{name}[{point}] is {}, but must be from 0 to below {count}", ranks[point].into())
-        }
-        None => Ok(()),
-    }
+    let bad = points.find(|&point| ranks[point].into() as usize >= count);
+    bad.map_or(Ok(()), |point| Err(Error::invalid(bad_rank(name, point, count))))
 }
 
 struct Interval<'a, T> {

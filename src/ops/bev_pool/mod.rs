@@ -1,10 +1,12 @@
 //! BEVDet's pooling of camera features into a bird's-eye view.
 
 mod cpu;
+mod cuda;
 
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
-use crate::{Result, ensure};
+use crate::cuda::Gpu;
+use crate::{Result, bail, ensure};
 
 pub const OPS: &[Declaration] = &[Declaration {
     inputs: &[
@@ -17,6 +19,7 @@ pub const OPS: &[Declaration] = &[Declaration {
         Port::any("interval_lengths"),
     ],
     outputs: &[Port::main("output")],
+    cuda_example: Some(cuda::example),
     ..Declaration::new("bev_pool_v2", BevPool::build)
 }];
 
@@ -58,7 +61,7 @@ impl BevPool {
 
     fn sizes<Device>(&self, call: &Call<Device>) -> Result<Sizes> {
         let Some((&channels, pixels)) = call.input(FEAT)?.shape().split_last() else {
-            crate::bail!("{} must have an axis of channels", call.describe(FEAT));
+            bail!("{} must have an axis of channels", call.describe(FEAT));
         };
         let ([points], [intervals]) = (call.dims(RANKS_DEPTH)?, call.dims(STARTS)?);
         call.expect_shape(RANKS_FEAT, &[points], RANKS_DEPTH)?;
@@ -67,6 +70,18 @@ impl BevPool {
         let (depths, pixels) = (call.input(DEPTH)?.len(), pixels.iter().product());
         Ok(Sizes { depths, pixels, channels, points, cells: self.height * self.width })
     }
+}
+
+fn bad_rank(name: &str, point: usize, limit: usize) -> String {
+    format!("{name}[{point}] must be at least 0 and below {limit}")
+}
+
+fn bad_interval(interval: usize, points: usize) -> String {
+    format!("by its start and length, interval {interval} does not lie in the {points} ranks")
+}
+
+fn shared_cell(cell: usize) -> String {
+    format!("two intervals name cell {cell} of the output")
 }
 
 impl Op for BevPool {
@@ -78,5 +93,9 @@ impl Op for BevPool {
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let sizes = self.sizes(call)?;
         call.fill_floats(0, None, |output| cpu::pool(call, sizes, output))
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        cuda::pool(call, self.sizes(call)?)
     }
 }

@@ -1,8 +1,12 @@
 //! InternImage's DCNv3.
 
+use super::cuda::Sums;
 use super::{Sizes, cpu};
 use crate::cpu::Cpu;
+use crate::cuda::Gpu;
+use crate::ops::standalone::Case;
 use crate::ops::{Attributes, Call, Dim, Op, Shapes};
+use crate::tensor::HostTensor;
 use crate::{Result, bail, ensure};
 
 const INPUT: usize = 0;
@@ -33,6 +37,31 @@ struct Geometry {
     map: [usize; 2],
     /// Of the output.
     columns: usize,
+}
+
+/// `Dcnv3` in kernels/deform_attention.cu.
+#[repr(C)]
+struct Parameters {
+    sums: Sums,
+    /// The map, the kernel, the stride and the dilation.
+    pairs: [[i32; 2]; 4],
+    shift: [f32; 2],
+    offset_scale: f32,
+    columns: i32,
+    skipped: i32,
+}
+
+pub fn example(rng: &mut fastrand::Rng) -> Case {
+    let ones = ["stride_h", "stride_w", "pad_h", "pad_w", "dilation_h", "dilation_w"];
+    let case = ones.into_iter().fold(Case::default(), |case, name| case.int(name, 1));
+    case.int("kernel_h", 3)
+        .int("kernel_w", 3)
+        .int("group", 2)
+        .int("group_channels", 16)
+        .float("offset_scale", 1.5)
+        .input(HostTensor::random(&[2, 4, 5, 32], -1.0..1.0, rng))
+        .input(HostTensor::random(&[2, 4, 5, 36], -2.0..2.0, rng))
+        .input(HostTensor::random(&[2, 4, 5, 18], 0.0..0.5, rng))
 }
 
 impl Dcnv3 {
@@ -82,12 +111,14 @@ impl Dcnv3 {
         Some((input + 2 * padding).checked_sub(dilation * (self.kernel[axis] - 1) + 1)? / stride + 1)
     }
 
-    /// Where a point with no offset lies, for the first output pixel.
-    fn shift(&self, point: usize) -> [f32; 2] {
-        let [height, width] = self.kernel;
-        let tap = point + usize::from(self.removes_center && point >= height * width / 2);
-        // Taps run down each column.
-        let tap = [tap % height, tap / height];
+    /// The tap that is left out, or a number beyond them all.
+    fn skipped(&self) -> usize {
+        if self.removes_center { self.kernel[0] * self.kernel[1] / 2 } else { i32::MAX as usize }
+    }
+
+    /// Where a tap with no offset lies, for the first output pixel. Taps run down each column.
+    fn shift(&self, tap: usize) -> [f32; 2] {
+        let tap = [tap % self.kernel[0], tap / self.kernel[0]];
         [0, 1].map(|axis| {
             let Axis { padding, dilation, .. } = self.axes[axis];
             let radius = (dilation * (self.kernel[axis] - 1) / 2) as f32;
@@ -109,10 +140,31 @@ impl Op for Dcnv3 {
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let Geometry { sizes, map, columns } = self.geometry(call)?;
-        let anchor =
-            |point| cpu::Anchor { map, first: 0, scale: [self.offset_scale; 2], shift: self.shift(point) };
+        let anchor = |point| cpu::Anchor {
+            map,
+            first: 0,
+            scale: [self.offset_scale; 2],
+            shift: self.shift(point + usize::from(point >= self.skipped())),
+        };
         let [down, across] = self.axes.map(|axis| axis.stride);
         let origin = |query: usize| [(query / columns * down) as f32, (query % columns * across) as f32];
         cpu::attend(call, sizes, [INPUT, OFFSET, MASK], anchor, origin)
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        let Geometry { sizes, map, columns } = self.geometry(call)?;
+        let (sums, grid) = Sums::new(call, sizes, [INPUT, OFFSET, MASK])?;
+        let pairs =
+            [map, self.kernel, self.axes.map(|axis| axis.stride), self.axes.map(|axis| axis.dilation)];
+        let parameters = Parameters {
+            sums,
+            pairs: pairs.map(|pair| pair.map(|size| size as i32)),
+            shift: self.shift(0),
+            offset_scale: self.offset_scale,
+            columns: columns as i32,
+            skipped: self.skipped() as i32,
+        };
+        // SAFETY: `geometry` checked the shapes, and the kernel checks each coordinate.
+        unsafe { call.device.launch("deform_attention_dcnv3", grid, &parameters) }
     }
 }

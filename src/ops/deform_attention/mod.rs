@@ -1,10 +1,12 @@
 //! Multi-scale deformable attention, and DCNv3, which is the same sum with its points laid out as a kernel.
 
 mod cpu;
+mod cuda;
 mod dcnv3;
 
 use super::{Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
+use crate::cuda::Gpu;
 use crate::{Result, ensure};
 
 const INPUTS: &[Port] = &[
@@ -20,6 +22,7 @@ pub const OPS: &[Declaration] = &[
     Declaration {
         inputs: INPUTS,
         outputs: OUTPUT,
+        cuda_example: Some(cuda::example),
         ..Declaration::new("MMCVMultiScaleDeformableAttention", |_| {
             Ok(Box::new(Attention { merges_heads: true }))
         })
@@ -28,6 +31,7 @@ pub const OPS: &[Declaration] = &[
         domains: &["mmdeploy", "mmcv", "nvidia", "trt", "trt.plugins", "com.nvidia"],
         inputs: INPUTS,
         outputs: OUTPUT,
+        cuda_example: Some(cuda::example),
         ..Declaration::new("MultiscaleDeformableAttnPlugin_TRT", |_| {
             Ok(Box::new(Attention { merges_heads: false }))
         })
@@ -35,6 +39,7 @@ pub const OPS: &[Declaration] = &[
     Declaration {
         inputs: &[Port::main("input"), Port::any("offset"), Port::any("mask")],
         outputs: OUTPUT,
+        cuda_example: Some(dcnv3::example),
         ..Declaration::new("TRTDCNv3", dcnv3::Dcnv3::build)
     },
 ];
@@ -73,6 +78,10 @@ impl Attention {
     }
 }
 
+fn bad_level(level: usize, pixels: usize) -> String {
+    format!("by its shape and start index, level {level} does not lie in the {pixels} pixels of the value")
+}
+
 impl Op for Attention {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         let (heads, channels) = (inputs.dim(VALUE, 2), inputs.dim(VALUE, 3));
@@ -88,8 +97,8 @@ impl Op for Attention {
             let end = i128::from(start) + i128::from(height) * i128::from(width);
             ensure!(
                 start.min(height).min(width) >= 0 && end <= sizes.pixels as i128,
-                "level {level}, of {height} x {width} pixels from {start} on, does not lie in {}",
-                call.describe(VALUE)
+                "{}",
+                bad_level(level, sizes.pixels)
             );
         }
         let anchor = |point: usize| {
@@ -103,5 +112,9 @@ impl Op for Attention {
             }
         };
         cpu::attend(call, sizes, [VALUE, LOCATIONS, WEIGHTS], anchor, |_| [0.0; 2])
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        cuda::attend(call)
     }
 }

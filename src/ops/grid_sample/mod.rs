@@ -1,15 +1,18 @@
 //! PyTorch's `grid_sample`, for images and volumes.
 
 mod cpu;
+mod cuda;
 
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
 use crate::cpu::warp::Sizes;
+use crate::cuda::Gpu;
 use crate::{Result, bail, ensure};
 
 pub const OPS: &[Declaration] = &[Declaration {
     inputs: &[Port::main("input"), Port::any("grid")],
     outputs: &[Port::main("output")],
+    cuda_example: Some(cuda::example),
     ..Declaration::new("grid_sampler", GridSample::build)
 }];
 
@@ -104,5 +107,9 @@ impl Op for GridSample {
         let (input, grid) = (call.floats(INPUT)?, call.floats(GRID)?);
         let grid = cpu::Grid { mode: *self, geometry, coordinates: &grid };
         call.fill_floats(0, None, |output| grid.sample(&call.device, &input, output))
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        cuda::sample(self, call)
     }
 }

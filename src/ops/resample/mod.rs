@@ -12,12 +12,14 @@ pub const OPS: &[Declaration] = &[
     Declaration {
         inputs: &[Port::main("input")],
         outputs: OUTPUT,
+        cuda_example: Some(bicubic::example),
         ..Declaration::new("TRTBicubicInterpolate", bicubic::Bicubic::build)
     },
     Declaration {
         aliases: &["MMCVCARAFENaive"],
         inputs: &[Port::main("input"), Port::any("masks")],
         outputs: OUTPUT,
+        cuda_example: Some(carafe::example),
         ..Declaration::new("MMCVCARAFE", carafe::Carafe::build)
     },
     Declaration {

@@ -10,7 +10,7 @@ use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::region::Region;
-use super::{Geometry, RoiAlign};
+use super::{Geometry, RoiAlign, bad_image};
 use crate::cpu::floats::Floats;
 use crate::cpu::pixels::{Pixels, Planes, interleave_run};
 use crate::cpu::simd::{MAX_LANES, Square, lanes, load, load_partial, store_partial, transpose};
@@ -89,10 +89,7 @@ fn sorted_rois(op: &RoiAlign, geometry: &Geometry, operands: &Operands) -> Resul
     rois.try_reserve_exact(geometry.rois).map_err(crate::Error::unavailable)?;
     for (index, roi) in operands.rois.chunks_exact(op.roi_len()).enumerate() {
         let (image, roi, images) = (roi[0], &roi[1..], geometry.images);
-        ensure!(
-            image > -1.0 && (image as usize) < images,
-            "RoI {index} names image {image}, but the batch has {images} images"
-        );
+        ensure!(image > -1.0 && (image as usize) < images, "{}", bad_image(index, images));
         let level = op.level(roi);
         let region = op.region(roi, level);
         let movement = op.gamma.zip(operands.offset).map_or(0.0, |(gamma, offset)| {

@@ -1,10 +1,12 @@
 //! RoIAlign: upright or rotated, on one feature map or a pyramid, and with bins that move.
 
 mod cpu;
+mod cuda;
 mod region;
 
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
+use crate::cuda::Gpu;
 use crate::{Result, bail, ensure};
 
 const ONE_MAP: &[Port] = &[Port::main("input"), Port::any("rois")];
@@ -30,25 +32,34 @@ const MAX_SAMPLING_RATIO: i64 = 64;
 const OFFSET: usize = 2;
 
 pub const OPS: &[Declaration] = &[
-    Declaration { inputs: ONE_MAP, outputs: OUTPUT, ..Declaration::new("MMCVRoiAlign", RoiAlign::upright) },
     Declaration {
         inputs: ONE_MAP,
         outputs: OUTPUT,
+        cuda_example: Some(|rng| cuda::example(rng, cuda::UPRIGHT_ROIS)),
+        ..Declaration::new("MMCVRoiAlign", RoiAlign::upright)
+    },
+    Declaration {
+        inputs: ONE_MAP,
+        outputs: OUTPUT,
+        cuda_example: Some(|rng| cuda::example(rng, cuda::ROTATED_ROIS)),
         ..Declaration::new("MMCVRoIAlignRotated", RoiAlign::rotated)
     },
     Declaration {
         inputs: PYRAMID,
         outputs: OUTPUT,
+        cuda_example: Some(|rng| cuda::pyramid_example(rng, cuda::UPRIGHT_ROIS)),
         ..Declaration::new("MMCVMultiLevelRoiAlign", RoiAlign::upright_pyramid)
     },
     Declaration {
         inputs: PYRAMID,
         outputs: OUTPUT,
+        cuda_example: Some(|rng| cuda::pyramid_example(rng, cuda::ROTATED_ROIS)),
         ..Declaration::new("MMCVMultiLevelRotatedRoiAlign", RoiAlign::rotated_pyramid)
     },
     Declaration {
         inputs: &[Port::main("input"), Port::any("rois"), Port::any("offset").optional()],
         outputs: OUTPUT,
+        cuda_example: Some(cuda::deformable_example),
         ..Declaration::new("MMCVDeformRoIPool", RoiAlign::deformable)
     },
 ];
@@ -215,6 +226,10 @@ fn turn(attributes: &Attributes) -> Result<Option<f32>> {
     Ok(Some(if attributes.flag("clockwise", false)? { -1.0 } else { 1.0 }))
 }
 
+fn bad_image(roi: usize, images: usize) -> String {
+    format!("the image index of RoI {roi} is outside the batch of {images}")
+}
+
 impl Op for RoiAlign {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         let [height, width] = self.bins.map(Dim::Fixed);
@@ -231,5 +246,9 @@ impl Op for RoiAlign {
             offset: offset.as_deref(),
         };
         call.fill_floats(0, None, |output| cpu::pool(&call.device, self, &geometry, &operands, output))
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        cuda::pool(self, call)
     }
 }

@@ -1,10 +1,13 @@
 //! PyTorch's bicubic `interpolate`.
 
 mod cpu;
+mod cuda;
 
 use crate::cpu::Cpu;
+use crate::cuda::Gpu;
 use crate::ops::{Attributes, Call, Dim, Op, Shapes};
 use crate::{Result, bail};
+pub use cuda::example;
 
 /// Pairs are (height, width).
 pub struct Bicubic {
@@ -62,5 +65,9 @@ impl Op for Bicubic {
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let (axes, input) = (self.axes(call)?, call.floats(0)?);
         call.fill_floats(0, None, |output| cpu::resize(&call.device, axes, &input, output))
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        cuda::resize(self, call)
     }
 }

@@ -1,10 +1,13 @@
 //! CARAFE: upsampling in which each output pixel has a kernel of its own.
 
 mod cpu;
+mod cuda;
 
 use crate::cpu::Cpu;
+use crate::cuda::Gpu;
 use crate::ops::{Attributes, Call, Dim, Op, Shapes};
 use crate::{Result, ensure};
+pub use cuda::example;
 
 const INPUT: usize = 0;
 const MASKS: usize = 1;
@@ -53,5 +56,9 @@ impl Op for Carafe {
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let (geometry, input, masks) = (self.geometry(call)?, call.floats(INPUT)?, call.floats(MASKS)?);
         call.fill_floats(0, None, |output| cpu::reassemble(&call.device, geometry, &input, &masks, output))
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        cuda::reassemble(self, call)
     }
 }

@@ -1,0 +1,136 @@
+// RoIAlign: upright or rotated, on one feature map or a pyramid, and with bins that move.
+//
+// A thread pools one bin of a run of channels. Pairs are (down, across). The geometry mirrors
+// src/ops/roi_align/region.rs.
+#include "bilinear.cuh"
+#include "sampling.cuh"
+
+constexpr int MAX_LEVELS = 8;
+// With more samples than this along a bin, those that miss the map are skipped.
+constexpr float FEW_SAMPLES = 8;
+constexpr float LOWEST = -0x1.fffffep127f;
+
+struct Level {
+    Floats map;
+    int height, width;
+    float scale;
+};
+
+struct Pooling {
+    Floats rois, offset, output;
+    Level levels[MAX_LEVELS];
+    Fault bad_image;
+    int level_count, roi_count, images, channels;
+    int bins[2];
+    int sampling_ratio;
+    // `turn` multiplies the angles, and is 0 for upright RoIs.
+    float turn, finest_scale, growth, gamma;
+    bool aligned, takes_max;
+};
+
+// Here and below, `roi` comes without its image index.
+__device__ float side(const Pooling& p, Floats roi, int axis) {
+    return p.turn != 0 ? roi[3 - axis] : roi[3 - axis] - roi[1 - axis];
+}
+
+__device__ int level_of(const Pooling& p, Floats roi) {
+    if (p.level_count == 1) return 0;
+    float level = log2f(sqrtf(side(p, roi, 0) * side(p, roi, 1)) / p.finest_scale + 1e-6f);
+    return (int)fminf(fmaxf(level, 0), p.level_count - 1);
+}
+
+// One axis of a RoI, in the pixels of its level. The RoI turns about `pivot`, from which `start` counts.
+struct Span {
+    float pivot, start, size;
+};
+
+__device__ Span span_of(const Pooling& p, Floats roi, float scale, int axis) {
+    // Rounded as on the CPU, because the number of samples is a step function of the size.
+    auto place = [&](float coordinate) { return __fmul_rn(coordinate, scale) - (p.aligned ? 0.5f : 0); };
+    auto widen = [&](float size) { return p.aligned ? size : fmaxf(size, 1); };
+    float grown = __fmul_rn(side(p, roi, axis), p.growth);
+    if (p.turn != 0) {
+        float size = widen(grown * scale);
+        return {place(roi[1 - axis]), -size / 2, size};
+    }
+    float low = roi[1 - axis], high = roi[3 - axis], centre = (low + high) / 2;
+    if (p.growth != 1) low = centre - grown / 2, high = centre + grown / 2;
+    return {0, place(low), widen(place(high) - place(low))};
+}
+
+// One bin's samples along one axis. Only `count` of them, from `first` on, need to be taken.
+struct Steps {
+    float origin, step, samples, first;
+    int count;
+
+    __device__ float operator[](int index) const { return origin + (first + (index + 0.5f)) * step; }
+
+    __device__ static Steps of(const Pooling& p, Span span, int axis, int bin, float offset) {
+        float size = span.size / p.bins[axis], origin = span.start + bin * size;
+        float samples = p.sampling_ratio > 0 ? p.sampling_ratio : fmaxf(ceilf(size), 0);
+        if (p.offset) origin += offset * (p.gamma * span.size);
+        return {origin, size / samples, samples, 0, __float2int_rz(samples)};
+    }
+
+    // One sample beyond each end is kept, because its zero counts towards a maximum.
+    __device__ void skip_beyond(float centre, float reach, const Level& level) {
+        if (samples <= FEW_SAMPLES) return;
+        first = fminf(fmaxf(floorf((centre - reach - origin) / step) - 1, 0), samples - 1);
+        float end = fminf(fmaxf(ceilf((centre + reach - origin) / step) + 1, 0), samples);
+        // Steps are over half a pixel. This bound holds even where rounding has made nonsense of the ends.
+        count = __float2int_rz(fminf(fmaxf(end - first, 1), 2 * (4.0f + level.height + level.width)));
+    }
+};
+
+KERNEL(roi_align_pool, Pooling) {
+    int bins = p.bins[0] * p.bins[1];
+    ChannelRun run = ChannelRun::of_thread(p.roi_count, p.channels, bins);
+    if (run.channels == 0) return;
+    Floats roi = p.rois + run.entry * (p.turn != 0 ? 6 : 5) + 1;
+    Floats output = p.output + (run.entry * p.channels + run.channel) * bins + run.point;
+    float image = roi[-1];
+    if (!(image > -1 && __float2int_rz(image) < p.images)) {
+        for (int channel = 0; channel < run.channels; channel++) output.set(channel * bins, 0);
+        return p.bad_image.raise(run.entry);
+    }
+
+    const Level& level = p.levels[level_of(p, roi)];
+    Span tall = span_of(p, roi, level.scale, 0), wide = span_of(p, roi, level.scale, 1);
+    float sine = 0, cosine = 1;
+    if (p.turn != 0) sincosf(roi[4] * p.turn, &sine, &cosine);
+    // Offsets come as x, then y.
+    auto offset = [&](int axis) { return p.offset ? p.offset[(2 * run.entry + 1 - axis) * bins + run.point] : 0; };
+    Steps down = Steps::of(p, tall, 0, run.point / p.bins[1], offset(0));
+    Steps across = Steps::of(p, wide, 1, run.point % p.bins[1], offset(1));
+    if (p.sampling_ratio == 0) {
+        // The map's shadow on each of the RoI's axes.
+        float y = (level.height - 1) / 2.0f - tall.pivot, x = (level.width - 1) / 2.0f - wide.pivot;
+        float height = (level.height + 1.0f) / 2, width = (level.width + 1.0f) / 2;
+        down.skip_beyond(y * cosine + x * sine, height * fabsf(cosine) + width * fabsf(sine), level);
+        across.skip_beyond(x * cosine - y * sine, height * fabsf(sine) + width * fabsf(cosine), level);
+    }
+
+    int area = level.height * level.width;
+    Floats planes = level.map + ((int)image * p.channels + run.channel) * area;
+    float pooled[RUN];
+    for (float& value : pooled) value = p.takes_max ? LOWEST : 0;
+    for (int i = 0; i < down.count; i++) {
+        for (int j = 0; j < across.count; j++) {
+            float y = down[i] * cosine - across[j] * sine + tall.pivot;
+            float x = down[i] * sine + across[j] * cosine + wide.pivot;
+            bool is_near = y >= -1 && y <= level.height && x >= -1 && x <= level.width;
+            Bilinear point = is_near ? Bilinear::clamped(y, x, level.height, level.width) : Bilinear::nothing();
+#pragma unroll
+            for (int channel = 0; channel < RUN; channel++) {
+                if (channel >= run.channels) break;
+                float sample = point.sample(planes + channel * area);
+                pooled[channel] = p.takes_max ? fmaxf(pooled[channel], sample) : pooled[channel] + sample;
+            }
+        }
+    }
+    float scale = p.takes_max ? 1 : 1 / fmaxf(down.samples * across.samples, 1);
+#pragma unroll
+    for (int channel = 0; channel < RUN; channel++) {
+        if (channel < run.channels) output.set(channel * bins, pooled[channel] * scale);
+    }
+}

@@ -1,0 +1,98 @@
+//! Launches kernels/roi_align.cu.
+
+use super::{Geometry, MAX_LEVELS, OFFSET, RoiAlign, bad_image};
+use crate::Result;
+use crate::cuda::{Fault, Floats, Gpu, Grid};
+use crate::ops::standalone::Case;
+use crate::ops::{Attribute, Call};
+use crate::tensor::HostTensor;
+
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+struct Level {
+    map: Floats,
+    size: [i32; 2],
+    scale: f32,
+}
+
+#[repr(C)]
+struct Pooling {
+    rois: Floats,
+    offset: Floats,
+    output: Floats,
+    levels: [Level; MAX_LEVELS],
+    bad_image: Fault,
+    level_count: i32,
+    roi_count: i32,
+    images: i32,
+    channels: i32,
+    bins: [i32; 2],
+    sampling_ratio: i32,
+    turn: f32,
+    finest_scale: f32,
+    growth: f32,
+    gamma: f32,
+    aligned: bool,
+    takes_max: bool,
+}
+
+/// RoIs for two levels, of which one hangs over the edge.
+pub const UPRIGHT_ROIS: [[f32; 5]; 3] =
+    [[1.0, 2.5, 3.0, 9.0, 8.25], [0.0, 1.0, 0.5, 24.0, 17.0], [1.0, 14.5, -5.0, 33.0, 9.5]];
+pub const ROTATED_ROIS: [[f32; 6]; 3] =
+    [[1.0, 6.0, 5.5, 6.5, 5.25, 0.5], [0.0, 12.5, 9.0, 23.0, 16.5, -1.25], [1.0, 24.0, 2.0, 18.5, 14.5, 2.0]];
+
+/// The attributes of every op of the family, each of which reads its own.
+fn example_attributes() -> Case {
+    let case = Case::default().float("spatial_scale", 0.5).float("gamma", 0.1).int("finest_scale", 6);
+    let case = case.attribute("featmap_strides", Attribute::Floats(vec![2.0, 4.0]));
+    ["output_height", "output_width", "pooled_height", "pooled_width"]
+        .into_iter()
+        .fold(case, |case, name| case.int(name, 3))
+}
+
+pub fn example<const LEN: usize>(rng: &mut fastrand::Rng, rois: [[f32; LEN]; 3]) -> Case {
+    let map = HostTensor::random(&[2, 11, 10, 14], -1.0..1.0, rng);
+    example_attributes().input(map).input(HostTensor::new(&[rois.len(), LEN], rois.as_flattened()))
+}
+
+pub fn pyramid_example<const LEN: usize>(rng: &mut fastrand::Rng, rois: [[f32; LEN]; 3]) -> Case {
+    let mut case = example(rng, rois);
+    case.inputs.reverse();
+    case.input(HostTensor::random(&[2, 11, 5, 7], -1.0..1.0, rng))
+}
+
+pub fn deformable_example(rng: &mut fastrand::Rng) -> Case {
+    example(rng, UPRIGHT_ROIS).input(HostTensor::random(&[3, 2, 3, 3], -1.0..1.0, rng))
+}
+
+pub fn pool(op: &RoiAlign, call: &Call<Gpu>) -> Result<()> {
+    let Geometry { rois, images, channels, levels: sizes, has_offset } = op.geometry(call)?;
+    let mut levels = [Level::default(); MAX_LEVELS];
+    for (level, (size, &scale)) in sizes.iter().zip(&op.scales).enumerate() {
+        levels[level] =
+            Level { map: call.floats(op.level_input(level))?, size: size.map(|side| side as i32), scale };
+    }
+    let pooling = Pooling {
+        rois: call.floats(op.rois_input())?,
+        offset: if has_offset { call.floats(OFFSET)? } else { Floats::default() },
+        output: call.output_floats(0, None)?,
+        levels,
+        bad_image: call.device.fault(move |roi| bad_image(roi as usize, images))?,
+        level_count: sizes.len() as i32,
+        roi_count: rois as i32,
+        images: images as i32,
+        channels: channels as i32,
+        bins: op.bins.map(|side| side as i32),
+        sampling_ratio: op.sampling_ratio as i32,
+        turn: op.turn.unwrap_or_default(),
+        finest_scale: op.finest_scale.unwrap_or_default(),
+        growth: op.growth,
+        gamma: op.gamma.unwrap_or_default(),
+        aligned: op.aligned,
+        takes_max: op.takes_max,
+    };
+    let grid = Grid::channel_runs([rois, channels, op.bins[0] * op.bins[1]]);
+    // SAFETY: `geometry` checked the shapes, and the kernel checks each image index and coordinate.
+    unsafe { call.device.launch("roi_align_pool", grid, &pooling) }
+}
