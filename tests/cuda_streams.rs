@@ -7,7 +7,7 @@ mod probes;
 use common::{rerun, simulator};
 use cudarc::driver::sys;
 use probes::{assert_fails, gpu, stream_on};
-use rustops::cuda::{Buffer, Fault, Gpu, Grid, Stream, View, device_info};
+use rustops::cuda::{Buffer, Fault, Gpu, Grid, Stream, View, device_info, has_kernels};
 use rustops::error::Kind;
 
 #[repr(C)]
@@ -115,7 +115,8 @@ fn a_host_with_no_gpu_gets_an_error() {
     let Some(mut child) = rerun(name) else {
         let error = Stream::new(0).err().unwrap();
         assert_eq!(error.kind, Kind::Unavailable);
-        return assert_fails::<()>(Err(error), "CUDA driver");
+        let cause = if has_kernels() { "CUDA driver" } else { "no CUDA kernels (built without nvcc)" };
+        return assert_fails::<()>(Err(error), cause);
     };
     let run = child.env("CUDA_VISIBLE_DEVICES", "").output().unwrap();
     assert!(String::from_utf8_lossy(&run.stdout).contains("1 passed"), "{run:?}");

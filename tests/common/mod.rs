@@ -19,12 +19,9 @@ pub use simulator::simulator;
 
 const CUDA: &str = "CUDA";
 
-/// Set to run CUDA kernels on a real GPU, as `make gpu-check` does.
-const REAL_GPU: &str = "RUSTOPS_TEST_GPU";
-
 /// A new stream on the simulator, or on the real GPU that was asked for.
 pub fn stream() -> Stream {
-    let device = std::env::var(REAL_GPU).map(|device| device.parse().expect("a GPU's number"));
+    let device = std::env::var(simulator::REAL_GPU).map(|device| device.parse().expect("a GPU's number"));
     if device.is_err() {
         simulator();
     }

@@ -12,6 +12,9 @@ use libloading::Library;
 use rustops::cuda::Stream;
 use rustops::error::c_text;
 
+/// Set to a GPU's number to run kernels on it, as `make gpu-check` does. That skips tests named `on_the_simulator_*`.
+pub const REAL_GPU: &str = "RUSTOPS_TEST_GPU";
+
 /// Names a folder whose .cu files replace those of the same name in kernels/.
 const REPLACEMENTS: &str = "RUSTOPS_TEST_KERNELS";
 
@@ -50,6 +53,7 @@ pub fn simulator() -> &'static Simulator {
 
 impl Simulator {
     fn start() -> Self {
+        assert!(std::env::var_os(REAL_GPU).is_none(), "the simulator would hide the GPU that was asked for");
         let own = |name| root().join("tests/simulator").join(name);
         let driver =
             compile(&["driver.cpp", "blocks.cpp", "memory.cpp"].map(own), &["-Wl,-soname,libcuda.so"]);
