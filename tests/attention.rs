@@ -3,14 +3,24 @@
 mod cases;
 mod common;
 
-use cases::{assert_follows, assert_images_are_independent, expected, input, with_input};
-use common::{Expected, assert_outputs, assert_refused, seeded};
+use cases::{assert_images_are_independent, expected, input, with_input};
+use common::{Expected, assert_outputs, assert_outputs_by_device, assert_refused, seeded};
 use proptest::prelude::*;
 use rustops::ops::standalone::Case;
 use rustops::tensor::HostTensor;
 
 const OP: &str = "ScaledDotProductAttentionTRT";
 const TOLERANCE: f64 = 1e-5;
+
+/// On a GPU, cuBLAS takes the weights of an f16 node in f16. Each is off by up to 2^-11, and no value is above 2.
+const HALF_WEIGHTS: f64 = 2.0 / 2048.0;
+
+#[track_caller]
+fn assert_follows_formula(case: &Case) {
+    assert_outputs(OP, case, &reference(case), TOLERANCE);
+    let half = case.to_half();
+    assert_outputs_by_device(OP, &half, &reference(&half), [TOLERANCE, TOLERANCE + HALF_WEIGHTS]);
+}
 
 fn random_case(
     [batch, queries, keys]: [usize; 3],
@@ -65,13 +75,19 @@ proptest! {
     ) {
         let mask = [0, 1, 2].map(|axis| if broadcast[axis] { 1 } else { sizes[axis] });
         let case = random_case(sizes, depths, (mask_rank > 0).then(|| &mask[3 - mask_rank..]), seed);
-        assert_follows(OP, &case, reference, TOLERANCE);
+        assert_follows_formula(&case);
     }
 }
 
 #[test]
 fn many_keys_and_deep_heads_work() {
-    assert_follows(OP, &random_case([1, 20, 300], [150, 140], Some(&[20, 300]), 0), reference, TOLERANCE);
+    assert_follows_formula(&random_case([1, 20, 300], [150, 140], Some(&[20, 300]), 0));
+}
+
+/// More scores than the simulated GPU's cache holds.
+#[test]
+fn long_heads_are_cut_into_chunks() {
+    assert_follows_formula(&random_case([2, 270, 130], [3, 3], Some(&[2, 270, 130]), 7));
 }
 
 #[test]
@@ -81,7 +97,7 @@ fn masked_keys_have_no_weight_and_a_wholly_masked_row_is_nan() {
     let mask = HostTensor::new(&[queries, keys], &(0..queries * keys).map(hide).collect::<Vec<_>>());
     let case = with_input(random_case([2, queries, keys], [8, 8], None, 1), 3, mask);
     assert!(reference(&case)[0].values[4 * 8].is_nan());
-    assert_follows(OP, &case, reference, TOLERANCE);
+    assert_follows_formula(&case);
 }
 
 #[test]
@@ -98,9 +114,16 @@ fn a_batch_equals_its_heads_run_singly() {
 }
 
 #[test]
+fn f16_keys_and_values_may_accompany_f32_queries() {
+    let case = random_case([2, 9, 40], [8, 8], Some(&[9, 40]), 6);
+    let mixed = with_input(case.to_half(), 0, case.inputs[0].clone().unwrap());
+    assert_outputs(OP, &mixed, &reference(&mixed), TOLERANCE);
+}
+
+#[test]
 fn empty_inputs_are_legal() {
     for (sizes, value_depth) in [([0, 3, 4], 8), ([2, 0, 4], 8), ([2, 3, 0], 8), ([2, 3, 4], 0)] {
-        assert_follows(OP, &random_case(sizes, [8, value_depth], Some(&sizes), 4), reference, TOLERANCE);
+        assert_follows_formula(&random_case(sizes, [8, value_depth], Some(&sizes), 4));
     }
 }
 

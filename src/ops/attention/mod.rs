@@ -1,14 +1,24 @@
 //! Scaled dot-product attention, with the heads folded into the batch.
 
 mod cpu;
+mod cuda;
 
+use super::standalone::Case;
 use super::{Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
+use crate::cuda::Gpu;
+use crate::tensor::HostTensor;
 use crate::{Result, ensure};
 
 pub const OPS: &[Declaration] = &[Declaration {
     inputs: &[Port::main("query"), Port::any("key"), Port::any("value"), Port::any("mask").optional()],
     outputs: &[Port::main("output"), Port::main("weights").optional()],
+    cuda_example: Some(|rng| {
+        let shapes = [[3, 9, 16], [3, 40, 16], [3, 40, 16], [1, 9, 40]];
+        shapes
+            .iter()
+            .fold(Case::default(), |case, shape| case.input(HostTensor::random(shape, -2.0..2.0, rng)))
+    }),
     ..Declaration::new("ScaledDotProductAttentionTRT", |_| Ok(Box::new(Attention)))
 }];
 
@@ -84,5 +94,9 @@ impl Op for Attention {
                 cpu::attend(&call.device, &sizes, &operands, output, Some(weights))
             })
         })
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        cuda::attend(call)
     }
 }

@@ -2,13 +2,20 @@
 
 use super::{BYTES_PER_TASK, PLAIN_TYPES};
 use crate::cpu::Cpu;
+use crate::cuda::{Fault, Gpu, Grid, Ints, Pointer, View};
+use crate::ops::standalone::Case;
 use crate::ops::{Call, Declaration, Dim, Op, Port, Shapes};
-use crate::{Result, bail, ensure};
+use crate::tensor::HostTensor;
+use crate::{Result, bail};
 
 pub const GATHER_TOPK: Declaration = Declaration {
     types: PLAIN_TYPES,
     inputs: &[Port::main("data"), Port::any("indices")],
     outputs: &[Port::main("output")],
+    cuda_example: Some(|rng| {
+        let indices = HostTensor::new(&[2, 3], &[4i64, 0, -1, 2, -5, 3]);
+        Case::default().input(HostTensor::random(&[2, 5, 4], -1.0..1.0, rng)).input(indices)
+    }),
     ..Declaration::new("GatherTopk", |_| Ok(Box::new(GatherTopk)))
 };
 
@@ -52,6 +59,24 @@ impl Sizes {
     }
 }
 
+/// As in kernels/indexing.cu.
+#[repr(C)]
+struct Gather {
+    data: Pointer<u8>,
+    output: Pointer<u8>,
+    indices: Ints,
+    out_of_range: Fault,
+    rows: i32,
+    taken: i32,
+    count: i32,
+    row_words: i32,
+    word_bytes: i32,
+}
+
+fn out_of_range(index: i64, rows: usize, data: &str) -> String {
+    format!("index {index} is out of range for the {rows} rows of {data}")
+}
+
 struct GatherTopk;
 
 impl Op for GatherTopk {
@@ -63,12 +88,8 @@ impl Op for GatherTopk {
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let sizes @ Sizes { rows, row_bytes, .. } = Sizes::of(call)?;
         let (data, indices) = (call.input(DATA)?.bytes(&call.device), call.ints(INDICES)?);
-        for index in indices.iter() {
-            ensure!(
-                (-(rows as i64)..rows as i64).contains(index),
-                "index {index} is out of range for the {rows} rows of {}",
-                call.describe(DATA)
-            );
+        if let Some(&index) = indices.iter().find(|index| !(-(rows as i64)..rows as i64).contains(index)) {
+            bail!("{}", out_of_range(index, rows, &call.describe(DATA)));
         }
         let task_rows = BYTES_PER_TASK.div_ceil(row_bytes.max(1));
         call.device.for_each_chunk(call.output_bytes(0, None)?, task_rows * row_bytes, |task, output| {
@@ -83,5 +104,27 @@ impl Op for GatherTopk {
             }
             Ok(())
         })
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        const WIDEST_WORD: usize = 16;
+        let (Sizes { rows, taken, row_bytes }, count) = (Sizes::of(call)?, call.input(INDICES)?.len());
+        let (data, output, described) = (call.pointer(DATA)?, call.output(0, None)?, call.describe(DATA));
+        let offsets = data.address().addr() | output.address().addr() | row_bytes | WIDEST_WORD;
+        let word_bytes = 1 << offsets.trailing_zeros();
+        let row_words = row_bytes / word_bytes;
+        let gather = Gather {
+            data,
+            output,
+            indices: call.ints(INDICES)?,
+            out_of_range: call.device.fault(move |index| out_of_range(index, rows, &described))?,
+            rows: rows as i32,
+            taken: taken as i32,
+            count: count as i32,
+            row_words: row_words as i32,
+            word_bytes: word_bytes as i32,
+        };
+        // SAFETY: the kernel checks each index, and the words are aligned.
+        unsafe { call.device.launch("indexing_gather", Grid::over(count * row_words.max(1)), &gather) }
     }
 }

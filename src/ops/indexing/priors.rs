@@ -4,18 +4,37 @@ use fearless_simd::dispatch;
 
 use super::BYTES_PER_TASK;
 use crate::cpu::Cpu;
+use crate::cuda::{Floats, Gpu, Grid};
+use crate::ops::standalone::Case;
 use crate::ops::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
+use crate::tensor::HostTensor;
 use crate::{Result, ensure};
 
 pub const GRID_PRIORS: Declaration = Declaration {
     inputs: &[Port::main("base_anchors"), Port::any("feat_h"), Port::any("feat_w")],
     outputs: &[Port::main("anchors")],
+    cuda_example: Some(|rng| {
+        let case = Case::default().input(HostTensor::random(&[3, 4], -9.0..9.0, rng));
+        let side = |len| HostTensor::new(&[len], &vec![0i64; len]);
+        case.input(side(5)).input(side(7)).int("stride_h", 8).int("stride_w", 4)
+    }),
     ..Declaration::new("GridPriorsTRT", GridPriors::build)
 };
 
 const BASE: usize = 0;
 const ROWS: usize = 1;
 const COLUMNS: usize = 2;
+
+/// As in kernels/indexing.cu.
+#[repr(C)]
+struct Priors {
+    base: Floats,
+    output: Floats,
+    count: i32,
+    columns: i32,
+    base_values: i32,
+    stride: [i32; 2],
+}
 
 struct GridPriors {
     /// (height, width)
@@ -63,6 +82,21 @@ impl Op for GridPriors {
                 Ok(())
             })
         })
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        let ([columns, anchors], output) = (sizes(call)?, call.output_floats(0, None)?);
+        let count = call.input(ROWS)?.len() * columns * anchors * 4;
+        let priors = Priors {
+            base: call.floats(BASE)?,
+            output,
+            count: count as i32,
+            columns: columns as i32,
+            base_values: anchors as i32 * 4,
+            stride: self.stride.map(|stride| stride as i32),
+        };
+        // SAFETY: `count` is the size of the output.
+        unsafe { call.device.launch("indexing_priors", Grid::over(count), &priors) }
     }
 }
 

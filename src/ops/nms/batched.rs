@@ -1,23 +1,19 @@
 //! NMS over all classes of each image, with a fixed number of padded outputs, as the TensorRT plugins have.
 
 use super::greedy::{Lists, Pick, suppress};
-use super::overlap::{Coordinates, Overlap, Rotated, Upright, coordinates, order_corners};
+use super::overlap::{Coordinates, Kind, Overlap, Rotated, Upright, coordinates, order_corners};
 use super::ranking::Scores;
-use super::{BOXES, Rules, SCORES, check_work};
+use super::{BOXES, Rules, SCORES, check_work, cuda};
 use crate::cpu::Cpu;
+use crate::cuda::Gpu;
 use crate::ops::{Call, Dim, Op, Shapes};
 use crate::{Result, bail, ensure};
 
-const ANCHORS: usize = 2;
-
-#[derive(Clone, Copy)]
-pub enum Boxes {
-    Upright(Upright),
-    Rotated,
-}
+pub const ANCHORS: usize = 2;
 
 /// How a box follows from the input, and from its anchor if there is one.
 #[derive(Clone, Copy)]
+#[repr(C)]
 pub enum Coding {
     AsGiven,
     Corners,
@@ -36,7 +32,7 @@ pub enum Layout {
 
 pub struct BatchedNms {
     pub rules: Rules,
-    pub boxes: Boxes,
+    pub kind: Kind,
     pub coding: Coding,
     pub layout: Layout,
     /// Outputs for each image.
@@ -68,9 +64,9 @@ struct Operands<'a> {
 
 impl BatchedNms {
     pub fn width(&self) -> usize {
-        match self.boxes {
-            Boxes::Upright(_) => Upright::WIDTH,
-            Boxes::Rotated => Rotated::WIDTH,
+        match self.kind {
+            Kind::Upright(_) => Upright::WIDTH,
+            Kind::Rotated => Rotated::WIDTH,
         }
     }
 
@@ -205,11 +201,15 @@ impl Op for BatchedNms {
             let scores =
                 Scores { values, classes, background: self.background, ties_by_class: self.ties_by_class() };
             let locate = |index, class| self.decode(&operands, image, index, class);
-            match self.boxes {
-                Boxes::Upright(overlap) => suppress(cpu, overlap, &self.rules, scores, locate, picks),
-                Boxes::Rotated => suppress(cpu, Rotated, &self.rules, scores, locate, picks),
+            match self.kind {
+                Kind::Upright(overlap) => suppress(cpu, overlap, &self.rules, scores, locate, picks),
+                Kind::Rotated => suppress(cpu, Rotated, &self.rules, scores, locate, picks),
             }
         })?;
         self.write(call, &operands, &picks)
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        cuda::run_batched(self, call)
     }
 }

@@ -115,8 +115,7 @@ pub fn suppress<O: Overlap>(
     let mut kept = Kept::new(cpu, overlap, rules.iou, groups, picks.len())?;
     let mut seen = cpu.scratch::<u32>(&[scores.classes])?;
     seen.fill(0);
-    let mut allowed =
-        if scores.classes == 1 { rules.per_image.min(rules.per_class) } else { rules.per_image };
+    let mut allowed = rules.most_walked(scores.classes);
     let (mut batch, mut count) = (CANDIDATES_PER_PICK * picks.len(), 0);
     while count < picks.len() {
         let keys = ranking.next(batch.min(allowed))?;

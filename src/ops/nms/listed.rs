@@ -6,8 +6,9 @@ use fearless_simd::dispatch;
 use super::greedy::{Kept, Lists, Pick, suppress};
 use super::overlap::{Overlap, Rotated, Upright, coordinates};
 use super::ranking::{Ranking, Scores, score_of};
-use super::{BOXES, Rules, SCORES, Threshold, check_work};
+use super::{BOXES, Rules, SCORES, Threshold, check_work, cuda, examples};
 use crate::cpu::Cpu;
+use crate::cuda::Gpu;
 use crate::ops::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::tensor::DType;
 use crate::{Result, bail, ensure};
@@ -18,6 +19,7 @@ pub const INDICES: Port = Port::fixed("indices", DType::I64);
 pub const ROTATED: Declaration = Declaration {
     inputs: INPUTS,
     outputs: &[INDICES],
+    cuda_example: Some(examples::listed),
     ..Declaration::new("NMSRotated", |attributes| {
         Ok(Box::new(RotatedNms(Rules::strict(attributes, "score_threshold", "iou_threshold")?)))
     })
@@ -101,6 +103,12 @@ impl Op for RotatedNms {
             )
         })?;
         write_rows(call, &picks, classes, |pick| [pick.index])
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        let sizes = class_major(call, Rotated::WIDTH)?;
+        // SAFETY: those are the checked sizes.
+        unsafe { cuda::run_rotated(call, self.0, sizes) }
     }
 }
 

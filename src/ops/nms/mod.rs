@@ -1,6 +1,8 @@
 //! Non-maximum suppression.
 
 mod batched;
+mod cuda;
+mod examples;
 mod greedy;
 mod listed;
 mod overlap;
@@ -77,6 +79,11 @@ struct Rules {
 impl Rules {
     fn new(score: Threshold, iou: Threshold) -> Self {
         Self { score, iou, per_class: usize::MAX, per_image: usize::MAX, is_class_agnostic: false }
+    }
+
+    /// How many of an image's best candidates need be looked at.
+    fn most_walked(&self, classes: usize) -> usize {
+        if classes == 1 { self.per_image.min(self.per_class) } else { self.per_image }
     }
 
     /// Two required attributes, which a score and an IoU must be above.

@@ -38,8 +38,15 @@ pub trait Overlap: Copy + Sync {
     fn iou<S: Simd>(self, simd: S, one: &Outline, block: &Block, lane: usize) -> Option<S::f32s>;
 }
 
+#[derive(Clone, Copy)]
+pub enum Kind {
+    Upright(Upright),
+    Rotated,
+}
+
 /// Boxes (x1, y1, x2, y2). The default is the plain definition, and the fields are the plugins' variations.
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
 pub struct Upright {
     /// Whether swapped corners are put in order, or make an empty box.
     pub orders_corners: bool,

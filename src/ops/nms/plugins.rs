@@ -1,8 +1,8 @@
 //! The names, ports and attributes of the TensorRT plugins that [`BatchedNms`] stands in for.
 
-use super::batched::{BatchedNms, Boxes, Coding, Layout};
-use super::overlap::Upright;
-use super::{Rules, Threshold};
+use super::batched::{BatchedNms, Coding, Layout};
+use super::overlap::{Kind, Upright};
+use super::{Rules, Threshold, examples};
 use crate::ops::{Attributes, Declaration, Op, Port};
 use crate::tensor::DType;
 use crate::{Result, bail};
@@ -17,12 +17,14 @@ pub const UPRIGHT: Declaration = Declaration {
         Port::fixed("labels", DType::I64),
         Port::fixed("index", DType::I64).optional(),
     ],
-    ..Declaration::new("TRTBatchedNMS", |attributes| mmdeploy(attributes, Boxes::Upright(Upright::default())))
+    cuda_example: Some(|rng| examples::mmdeploy(rng, 4)),
+    ..Declaration::new("TRTBatchedNMS", |attributes| mmdeploy(attributes, Kind::Upright(Upright::default())))
 };
 
 pub const ROTATED: Declaration = Declaration {
     name: "TRTBatchedRotatedNMS",
-    build: |attributes| mmdeploy(attributes, Boxes::Rotated),
+    build: |attributes| mmdeploy(attributes, Kind::Rotated),
+    cuda_example: Some(|rng| examples::mmdeploy(rng, 5)),
     ..UPRIGHT
 };
 
@@ -39,6 +41,7 @@ pub const EFFICIENT: Declaration = Declaration {
         Port::main("detection_scores"),
         Port::fixed("detection_classes", DType::I32),
     ],
+    cuda_example: Some(examples::efficient),
     ..Declaration::new("EfficientNMS_TRT", efficient)
 };
 
@@ -46,6 +49,7 @@ pub const NVIDIA_DYNAMIC: Declaration = Declaration {
     domains: NVIDIA_DOMAINS,
     inputs: INPUTS,
     outputs: &[COUNT, Port::main("nmsed_boxes"), Port::main("nmsed_scores"), Port::main("nmsed_classes")],
+    cuda_example: Some(examples::nvidia),
     ..Declaration::new("BatchedNMSDynamic_TRT", |attributes| nvidia(attributes, 2))
 };
 
@@ -62,11 +66,11 @@ fn bound(attributes: &Attributes, name: &str) -> Result<usize> {
     Ok(attributes.int(name, None)?.try_into().ok().filter(|&count| count > 0).unwrap_or(usize::MAX))
 }
 
-fn mmdeploy(attributes: &Attributes, boxes: Boxes) -> Result<Box<dyn Op>> {
+fn mmdeploy(attributes: &Attributes, kind: Kind) -> Result<Box<dyn Op>> {
     let rules = Rules::strict(attributes, "score_threshold", "iou_threshold")?;
     Ok(Box::new(BatchedNms {
         rules: Rules { per_class: bound(attributes, "topk")?, ..rules },
-        boxes,
+        kind,
         coding: Coding::AsGiven,
         layout: Layout::Dets,
         keep: attributes.size("keep_topk", 1, None)?,
@@ -83,7 +87,7 @@ fn nvidia(attributes: &Attributes, count_rank: usize) -> Result<Box<dyn Op>> {
     let intersection_offset = if attributes.flag("caffeSemantics", true)? { area_offset } else { 0.0 };
     Ok(Box::new(BatchedNms {
         rules: Rules { per_class: bound(attributes, "topK")?, ..rules },
-        boxes: Boxes::Upright(Upright {
+        kind: Kind::Upright(Upright {
             orders_corners: true,
             area_offset,
             intersection_offset,
@@ -117,7 +121,7 @@ fn efficient(attributes: &Attributes) -> Result<Box<dyn Op>> {
             is_class_agnostic: attributes.flag("class_agnostic", false)?,
             ..rules
         },
-        boxes: Boxes::Upright(Upright { orders_corners: true, ..Upright::default() }),
+        kind: Kind::Upright(Upright { orders_corners: true, ..Upright::default() }),
         coding: match attributes.int("box_coding", Some(0))? {
             0 => Coding::Corners,
             1 => Coding::CentreAndSize,

@@ -1,14 +1,19 @@
 //! Instance normalisation and the LayerNorm plugins. Each normalises the rows of a matrix.
 
 mod cpu;
+mod cuda;
 
+use super::standalone::Case;
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
+use crate::cuda::{Floats, Gpu};
+use crate::tensor::HostTensor;
 use crate::{Result, ensure};
 
 const LAYER_NORM: Declaration = Declaration {
     inputs: &[Port::main("input"), Port::any("gamma").optional(), Port::any("beta").optional()],
     outputs: &[Port::main("output")],
+    cuda_example: Some(|rng| example(rng, [3, 5, 200], 200)),
     ..Declaration::new("TRTLayerNormalizationv2", LayerNorm::build)
 };
 
@@ -18,6 +23,7 @@ pub const OPS: &[Declaration] = &[
         domains: &["mmdeploy", "mmcv", ""],
         inputs: &[Port::main("input"), Port::any("scale"), Port::any("bias")],
         outputs: &[Port::main("output")],
+        cuda_example: Some(|rng| example(rng, [2, 3, 2500], 3)),
         ..Declaration::new("TRTInstanceNormalization", |attributes| {
             Ok(Box::new(InstanceNorm { epsilon: read_epsilon(attributes)? }))
         })
@@ -42,6 +48,11 @@ struct Rows {
     epsilon: f32,
     /// Row `r` takes scale and bias number `r % channels`. With `None`, each column has its own.
     channels: Option<usize>,
+}
+
+fn example(rng: &mut fastrand::Rng, shape: [usize; 3], scales: usize) -> Case {
+    let mut draw = |shape: &[usize]| HostTensor::random(shape, -1.0..2.0, rng);
+    Case::default().input(draw(&shape)).input(draw(&[scales])).input(draw(&[scales]))
 }
 
 fn read_epsilon(attributes: &Attributes) -> Result<f32> {
@@ -76,6 +87,11 @@ impl Op for InstanceNorm {
         let (input, scale, bias) = (call.floats(INPUT)?, call.floats(SCALE)?, call.floats(BIAS)?);
         let affine = [Some(&*scale), Some(&*bias)];
         call.fill_floats(0, None, |output| cpu::normalize(&call.device, rows, &input, affine, output))
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        // SAFETY: `rows` checks every shape.
+        unsafe { cuda::normalize(call, self.rows(call)?, [call.floats(SCALE)?, call.floats(BIAS)?]) }
     }
 }
 
@@ -130,5 +146,16 @@ impl Op for LayerNorm {
         let given = [given(SCALE)?, given(BIAS)?];
         let affine = [0, 1].map(|i| given[i].as_deref().or(self.stored[i].as_deref()));
         call.fill_floats(0, None, |output| cpu::normalize(&call.device, rows, &input, affine, output))
+    }
+
+    fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        let find = |input, stored: &Option<Vec<f32>>| match (call.optional(input), stored) {
+            (Some(_), _) => call.floats(input),
+            (None, Some(stored)) => call.device.upload(stored).map(Floats::from),
+            (None, None) => Ok(Floats::default()),
+        };
+        let affine = [find(SCALE, &self.stored[0])?, find(BIAS, &self.stored[1])?];
+        // SAFETY: `rows` checks every shape.
+        unsafe { cuda::normalize(call, self.rows(call)?, affine) }
     }
 }

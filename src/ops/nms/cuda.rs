@@ -1,0 +1,284 @@
+//! Launches kernels/nms.cu, whose structs these mirror.
+
+use super::Rules;
+use super::batched::{ANCHORS, BatchedNms, Coding, Layout, Sizes};
+use super::greedy::Pick;
+use super::overlap::{Kind, Overlap, Rotated, Upright};
+use super::ranking::{Key, end_of_keys};
+use super::{BOXES, SCORES};
+use crate::Result;
+use crate::cuda::{BLOCK, Floats, Gpu, Grid, Ints, Pointer};
+use crate::ops::Call;
+
+/// Threads in a block that ranks.
+const RANKERS: usize = 1024;
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Keying {
+    boxes: i32,
+    classes: i32,
+    ties_by_class: bool,
+    end: Key,
+}
+
+#[repr(C)]
+struct Candidates {
+    scores: Floats,
+    keying: Keying,
+    background: i32,
+    blocks_per_problem: i32,
+    keys: Pointer<Key>,
+    counts: Pointer<i32>,
+}
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Boxes {
+    values: Floats,
+    anchors: Floats,
+    count: i32,
+    classes: i32,
+    width: i32,
+    anchor_images: i32,
+    problems_per_image: i32,
+    coding: Coding,
+}
+
+/// An outline and a class.
+type Contender = [u32; 8];
+
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Picks {
+    values: Pointer<Pick>,
+    counts: Pointer<i32>,
+    capacity: i32,
+}
+
+#[repr(C)]
+struct Suppress {
+    keying: Keying,
+    boxes: Boxes,
+    upright: Upright,
+    bar: f32,
+    is_class_agnostic: bool,
+    per_class: i32,
+    per_problem: i32,
+    keys: Pointer<Key>,
+    key_counts: Pointer<i32>,
+    batches: Pointer<Key>,
+    seen: Pointer<i32>,
+    kept: Pointer<Contender>,
+    picks: Picks,
+}
+
+#[repr(C)]
+struct Pad {
+    picks: Picks,
+    boxes: Boxes,
+    out_boxes: Floats,
+    out_scores: Floats,
+    float_labels: Floats,
+    labels: Ints,
+    indices: Ints,
+    counts: Ints,
+    box_stride: i32,
+    score_stride: i32,
+    images: i32,
+    keep: i32,
+    no_label: i32,
+    clips: bool,
+    scores_are_logits: bool,
+}
+
+#[repr(C)]
+struct List {
+    picks: Picks,
+    problems: i32,
+    problems_per_image: i32,
+    starts: Pointer<i32>,
+    rows: Pointer<i64>,
+}
+
+/// Independent sets of scores, each [boxes, classes].
+struct Problems {
+    count: usize,
+    classes: usize,
+    scores: Floats,
+    boxes: Boxes,
+    kind: Kind,
+    rules: Rules,
+    background: Option<usize>,
+    ties_by_class: bool,
+    keep: usize,
+}
+
+fn saturate(count: usize) -> i32 {
+    count.try_into().unwrap_or(i32::MAX)
+}
+
+fn zeros(gpu: &Gpu, count: usize) -> Result<Pointer<i32>> {
+    let values = gpu.workspace(&[count])?;
+    // SAFETY: that is the size of the workspace.
+    unsafe { gpu.fill(values, count, 0) }.map(|()| values)
+}
+
+impl Problems {
+    /// # Safety
+    /// The scores and the boxes have the sizes that `self` gives them.
+    unsafe fn suppress(&self, gpu: &Gpu) -> Result<Picks> {
+        let Self { count, classes, boxes, rules, ties_by_class, .. } = *self;
+        let pairs = boxes.count as usize * classes;
+        let (capacity, blocks_per_problem) = (self.keep.min(pairs), pairs.div_ceil(BLOCK));
+        let keying = Keying {
+            boxes: boxes.count,
+            classes: classes as i32,
+            ties_by_class,
+            end: end_of_keys(rules.score),
+        };
+        let candidates = Candidates {
+            scores: self.scores,
+            keying,
+            background: self.background.map_or(-1, saturate),
+            blocks_per_problem: blocks_per_problem as i32,
+            keys: gpu.workspace(&[count, pairs])?,
+            counts: zeros(gpu, count)?,
+        };
+        let (kernel, upright) = match self.kind {
+            Kind::Upright(upright) => ("nms_upright", upright),
+            Kind::Rotated => ("nms_rotated", Upright::default()),
+        };
+        let counts_classes = classes > 1 && rules.per_class < boxes.count as usize;
+        let suppress = Suppress {
+            keying,
+            boxes,
+            upright,
+            bar: rules.iou.exclusive_iou(),
+            is_class_agnostic: rules.is_class_agnostic,
+            per_class: saturate(rules.per_class),
+            per_problem: saturate(rules.most_walked(classes)),
+            keys: candidates.keys,
+            key_counts: candidates.counts,
+            batches: gpu.workspace(&[count, pairs])?,
+            seen: if counts_classes { zeros(gpu, count * classes)? } else { Pointer::default() },
+            kept: gpu.workspace(&[count, capacity])?,
+            picks: Picks {
+                values: gpu.workspace(&[count, capacity])?,
+                counts: gpu.workspace(&[count])?,
+                capacity: capacity as i32,
+            },
+        };
+        // SAFETY: the workspace has a key for every score, and a key names only a box that exists.
+        unsafe {
+            gpu.launch("nms_candidates", Grid::blocks(count * blocks_per_problem), &candidates)?;
+            gpu.launch(kernel, Grid { blocks: count, threads: RANKERS }, &suppress)?;
+        }
+        Ok(suppress.picks)
+    }
+}
+
+pub fn run_batched(op: &BatchedNms, call: &Call<Gpu>) -> Result<()> {
+    let (Sizes { images, boxes, classes, box_classes, anchor_images }, width) = (op.sizes(call)?, op.width());
+    let boxes = Boxes {
+        values: call.floats(BOXES)?,
+        anchors: call.optional(ANCHORS).map_or(Ok(Floats::default()), |_| call.floats(ANCHORS))?,
+        count: boxes as i32,
+        classes: box_classes as i32,
+        width: width as i32,
+        anchor_images: anchor_images as i32,
+        problems_per_image: 1,
+        coding: op.coding,
+    };
+    let problems = Problems {
+        count: images,
+        classes,
+        scores: call.floats(SCORES)?,
+        boxes,
+        kind: op.kind,
+        rules: op.rules,
+        background: op.background,
+        ties_by_class: op.ties_by_class(),
+        keep: op.keep,
+    };
+    let (floats, ints) = (|output| call.output_floats(output, None), |output| call.output_ints(output, None));
+    let out_boxes = floats(if op.layout == Layout::Dets { 0 } else { 1 })?;
+    let mut pad = Pad {
+        // SAFETY: `sizes` checked every shape.
+        picks: unsafe { problems.suppress(&call.device) }?,
+        boxes,
+        out_boxes,
+        out_scores: out_boxes.skip(width),
+        float_labels: Floats::default(),
+        labels: Ints::default(),
+        indices: Ints::default(),
+        counts: Ints::default(),
+        box_stride: width as i32 + 1,
+        score_stride: width as i32 + 1,
+        images: images as i32,
+        keep: op.keep as i32,
+        no_label: -1,
+        clips: op.clips,
+        scores_are_logits: op.scores_are_logits,
+    };
+    if op.layout != Layout::Dets {
+        pad = Pad {
+            counts: ints(0)?,
+            out_scores: floats(2)?,
+            box_stride: width as i32,
+            score_stride: 1,
+            ..pad
+        };
+    }
+    match op.layout {
+        Layout::Dets if call.wants_output(2) => (pad.labels, pad.indices) = (ints(1)?, ints(2)?),
+        Layout::Dets => pad.labels = ints(1)?,
+        Layout::Nvidia { .. } => pad.float_labels = floats(3)?,
+        Layout::Efficient => (pad.labels, pad.no_label) = (ints(3)?, 0),
+    }
+    // SAFETY: each output has a row for each place of each image.
+    unsafe { call.device.launch("nms_pad", Grid::over(images * op.keep), &pad) }
+}
+
+/// # Safety
+/// The boxes are [images, count, 5], and the scores [images, classes, count].
+pub unsafe fn run_rotated(
+    call: &Call<Gpu>,
+    rules: Rules,
+    [images, classes, count]: [usize; 3],
+) -> Result<()> {
+    let (gpu, problems_per_image) = (&call.device, classes as i32);
+    let problems = Problems {
+        count: images * classes,
+        classes: 1,
+        scores: call.floats(SCORES)?,
+        boxes: Boxes {
+            values: call.floats(BOXES)?,
+            anchors: Floats::default(),
+            count: count as i32,
+            classes: 1,
+            width: Rotated::WIDTH as i32,
+            anchor_images: 0,
+            problems_per_image,
+            coding: Coding::AsGiven,
+        },
+        kind: Kind::Rotated,
+        rules,
+        background: None,
+        ties_by_class: false,
+        keep: count,
+    };
+    // SAFETY: the caller vouches for the inputs, and the output is as long as the first kernel says.
+    unsafe {
+        let mut list = List {
+            picks: problems.suppress(gpu)?,
+            problems: problems.count as i32,
+            problems_per_image,
+            starts: gpu.workspace(&[problems.count + 1])?,
+            rows: Pointer::default(),
+        };
+        gpu.launch("nms_count_rows", Grid { blocks: 1, threads: RANKERS }, &list)?;
+        list.rows = call.output(0, Some(gpu.read(list.starts.skip(problems.count))? as usize))?;
+        gpu.launch("nms_list_rows", Grid::blocks(problems.count), &list)
+    }
+}
