@@ -5,7 +5,7 @@ use fearless_simd::{Level, dispatch};
 
 use super::gemm::{Row, TILE};
 use super::planes::{Block, Frame};
-use super::simd::{store, transpose, zero_square};
+use super::simd::{for_each_lane, square_from, store, transpose};
 
 /// Where a tile's points lie and what their corners weigh: worked out once, and used for every channel.
 #[derive(Clone)]
@@ -52,17 +52,8 @@ impl Points {
     #[inline(always)]
     pub fn sample<S: Simd>(&self, simd: S, block: &Block, point: usize) -> S::f32s {
         assert!(block.frame() == self.frame);
-        let top = self.corners[point] as u32 as usize;
-        let bottom = top + self.frame.stride();
-        // SAFETY: `set` keeps all four corners inside the frame, which is the block's.
-        let corners = unsafe {
-            [
-                block.pixel(simd, top),
-                block.pixel(simd, top + 1),
-                block.pixel(simd, bottom),
-                block.pixel(simd, bottom + 1),
-            ]
-        };
+        // SAFETY: `set` gives no position past the void, and the frame is the block's.
+        let corners = unsafe { block.corners(simd, self.corners[point] as u32 as usize) };
         let mut sum = corners[0] * self.weights[0][point];
         for (corner, weights) in corners[1..].iter().zip(&self.weights[1..]) {
             sum = corner.mul_add(weights[point], sum);
@@ -78,22 +69,27 @@ pub fn fill_panel(level: Level, block: Block, taps: &[Points], pixels: usize, pa
 }
 
 #[inline(always)]
-#[expect(clippy::needless_range_loop, reason = "constant bounds keep the square in registers")]
 fn fill_rows<S: Simd>(simd: S, block: Block, taps: &[Points], pixels: usize, panel: &mut [Row]) {
     let lanes = S::f32s::LEN;
-    for (tap, points) in taps.iter().enumerate() {
-        for vector in 0..pixels.div_ceil(lanes).min(TILE / lanes) {
-            let start = vector * lanes;
-            let mut square = zero_square(simd);
-            for point in 0..lanes {
-                square[point] = points.sample(simd, &block, start + point);
-            }
+    // Taps innermost, since the taps of a few pixels read the same cache lines.
+    for vector in 0..pixels.div_ceil(lanes).min(TILE / lanes) {
+        let start = vector * lanes;
+        for (tap, points) in taps.iter().enumerate() {
+            assert!(block.frame() == points.frame);
+            let square = square_from::<S>(
+                simd,
+                #[inline(always)]
+                |point| points.sample(simd, &block, start + point),
+            );
             let square = transpose::<S>(square);
-            for channel in 0..lanes {
-                if channel < block.channels() {
-                    store::<S>(square[channel], &mut panel[channel * taps.len() + tap][start..]);
-                }
-            }
+            for_each_lane::<S>(
+                #[inline(always)]
+                |channel| {
+                    if channel < block.channels() {
+                        store::<S>(square[channel], &mut panel[channel * taps.len() + tap][start..]);
+                    }
+                },
+            );
         }
     }
 }

@@ -11,6 +11,7 @@ pub mod simd;
 mod system;
 pub mod taps;
 pub mod warp;
+pub mod tiling;
 
 pub use shared::SharedSlice;
 pub use system::{Cpu, Host, Scratch, SerialHost, available_threads};

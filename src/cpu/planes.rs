@@ -5,8 +5,11 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
-use super::simd::{MAX_LANES, load_partial, store_partial, transpose, zero_square};
+use super::simd::{MAX_LANES, for_each_lane, load_partial, prefetch, square_from, store_partial, transpose};
 use crate::{Result, ensure};
+
+/// Values ahead to fetch in each plane. The processor's own prefetcher loses track of so many streams.
+const PREFETCH_DISTANCE: usize = 128;
 
 /// The size of a plane, and where its pixels lie once it has a border.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -71,23 +74,34 @@ pub fn interleave(level: Level, frame: Frame, channels: usize, source: &[f32], b
 #[inline(always)]
 fn interleave_rows<S: Simd>(simd: S, frame: Frame, channels: usize, source: &[f32], block: &mut [f32]) {
     let (lanes, Frame { height, width }) = (S::f32s::LEN, frame);
-    assert!(channels <= lanes);
+    assert!((1..=lanes).contains(&channels));
     block[..frame.position(0, 0) * channels].fill(0.0);
     for y in 0..height {
         // Loads and stores may run past the row. What they spill is overwritten by the next.
         for x in (0..width).step_by(lanes) {
-            let mut square = zero_square(simd);
-            for channel in 0..lanes {
-                if channel < channels {
-                    square[channel] = load_partial(simd, &source[(channel * height + y) * width + x..]);
-                }
-            }
+            let start = y * width + x;
+            let square = square_from::<S>(
+                simd,
+                #[inline(always)]
+                |channel| {
+                    // Spare lanes repeat the last channel, which saves a branch.
+                    let start = channel.min(channels - 1) * height * width + start;
+                    prefetch(source, start + PREFETCH_DISTANCE);
+                    load_partial(simd, &source[start..])
+                },
+            );
             let square = transpose::<S>(square);
-            for pixel in 0..lanes {
-                if x + pixel < width {
-                    store_partial::<S>(square[pixel], &mut block[frame.position(y, x + pixel) * channels..]);
-                }
-            }
+            for_each_lane::<S>(
+                #[inline(always)]
+                |pixel| {
+                    if x + pixel < width {
+                        store_partial::<S>(
+                            square[pixel],
+                            &mut block[frame.position(y, x + pixel) * channels..],
+                        );
+                    }
+                },
+            );
         }
         store_partial::<S>(S::f32s::splat(simd, 0.0), &mut block[frame.position(y, width) * channels..]);
     }
@@ -130,5 +144,24 @@ impl<'a> Block<'a> {
         let start = position * self.channels;
         // SAFETY: `new` checked that a whole vector follows the start of the last position.
         S::f32s::from_slice(simd, unsafe { self.values.get_unchecked(start..start + S::f32s::LEN) })
+    }
+
+    /// The [`pixel`](Self::pixel) at `position`, and those to its right, below it, and below to the right.
+    ///
+    /// # Safety
+    /// `position` is at most the frame's `void()`.
+    #[inline(always)]
+    pub unsafe fn corners<S: Simd>(&self, simd: S, position: usize) -> [S::f32s; 4] {
+        let (right, below) = (self.channels, self.channels * self.frame.stride());
+        let mut corners = [S::f32s::splat(simd, 0.0); 4];
+        for (corner, step) in corners.iter_mut().zip([0, right, below, below + right]) {
+            // SAFETY: the frame ends with the void's four corners, and `new` checked that a vector follows.
+            let values = unsafe {
+                let start = self.values.as_ptr().add(step).add(position * self.channels);
+                std::slice::from_raw_parts(start, S::f32s::LEN)
+            };
+            *corner = S::f32s::from_slice(simd, values);
+        }
+        corners
     }
 }

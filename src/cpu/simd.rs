@@ -66,12 +66,55 @@ pub fn store_partial<S: Simd>(vector: S::f32s, values: &mut [f32]) {
     values.copy_from_slice(&padded[..values.len()]);
 }
 
+/// Asks for the cache line of `values[index]` to be brought near. Any index is harmless.
+#[inline(always)]
+pub fn prefetch(values: &[f32], index: usize) {
+    let address = values.as_ptr().wrapping_add(index);
+    // SAFETY: a prefetch never faults, and SSE is part of x86-64.
+    #[cfg(target_arch = "x86_64")]
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    let _ = address;
+}
+
 /// As many vectors as one has lanes. Any entries after those are ignored.
 pub type Square<S> = [<S as Simd>::f32s; MAX_LANES];
 
 #[inline(always)]
 pub fn zero_square<S: Simd>(simd: S) -> Square<S> {
     [S::f32s::splat(simd, 0.0); MAX_LANES]
+}
+
+/// A loop over the lanes that is certain to be unrolled, so that a square it indexes can stay in registers.
+#[inline(always)]
+pub fn for_each_lane<S: Simd>(mut body: impl FnMut(usize)) {
+    #[inline(always)]
+    fn four(first: usize, body: &mut impl FnMut(usize)) {
+        body(first);
+        body(first + 1);
+        body(first + 2);
+        body(first + 3);
+    }
+    four(0, &mut body);
+    if S::f32s::LEN >= 8 {
+        four(4, &mut body);
+    }
+    if S::f32s::LEN >= 16 {
+        four(8, &mut body);
+        four(12, &mut body);
+    }
+}
+
+#[inline(always)]
+pub fn square_from<S: Simd>(simd: S, mut row: impl FnMut(usize) -> S::f32s) -> Square<S> {
+    let mut square = zero_square(simd);
+    for_each_lane::<S>(
+        #[inline(always)]
+        |lane| square[lane] = row(lane),
+    );
+    square
 }
 
 #[inline(always)]

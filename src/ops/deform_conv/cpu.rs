@@ -1,7 +1,7 @@
 //! Deformable convolution on the CPU, with no column buffer.
 //!
-//! A task owns a tile of output pixels. For each block of input channels it samples every tap into a panel
-//! that stays in the L1 cache, and multiplies that by the block's share of the weights.
+//! A task owns a few tiles of output pixels. For each block of input channels and each tile, it samples
+//! every tap into a panel that stays in the L1 cache, and multiplies that by the block's weights.
 
 use std::ops::Range;
 
@@ -13,7 +13,8 @@ use crate::Result;
 use crate::cpu::bilinear::{Points, fill_panel};
 use crate::cpu::gemm::{self, BAND, Row, TILE};
 use crate::cpu::planes::{self, Block, Frame};
-use crate::cpu::simd::{lanes, load, load_partial};
+use crate::cpu::simd::{lanes, load, load_partial, prefetch};
+use crate::cpu::tiling::{Task, Tiling};
 use crate::cpu::{Cpu, SharedSlice};
 
 /// Input channels that are sampled together: a vector's worth at most, all in one deform group.
@@ -82,52 +83,32 @@ pub struct Operands<'a> {
     pub bias: Option<&'a [f32]>,
 }
 
-/// One task's part of the output.
-struct Tile {
-    image: usize,
-    pixels: Range<usize>,
-    output_channels: Range<usize>,
-}
-
 pub fn convolve(cpu: &Cpu, geometry: &Geometry, operands: &Operands, output: &mut [f32]) -> Result<()> {
     assert_eq!(operands.weight.filter, geometry.filter);
-    let Filter { channels, output_channels, .. } = geometry.filter;
+    let Filter { channels, output_channels, groups, .. } = geometry.filter;
     let frame = Frame::new(geometry.input[0], geometry.input[1])?;
     let mut blocks = cpu.scratch(&[geometry.images * channels * frame.positions() + Block::SLACK])?;
     interleave_input(cpu, geometry, operands, frame, &mut blocks)?;
 
     let pixels = geometry.output[0] * geometry.output[1];
-    let tiles = pixels.div_ceil(TILE);
-    let task_channels = channels_per_task(&geometry.filter, geometry.images * tiles, cpu.threads);
-    let cuts = output_channels.div_ceil(task_channels);
+    let unit = if groups == 1 { BAND } else { output_channels / groups };
+    let tiling = Tiling::new([geometry.images, output_channels, pixels], unit, cpu.threads);
     let output = SharedSlice::new(output);
-    cpu.for_each(geometry.images * tiles * cuts, |task| {
-        let (pixel, channel) = (task / cuts % tiles * TILE, task % cuts * task_channels);
-        let tile = Tile {
-            image: task / cuts / tiles,
-            pixels: pixel..pixels.min(pixel + TILE),
-            output_channels: channel..output_channels.min(channel + task_channels),
-        };
-        let mut sums = cpu.scratch::<Row>(&[tile.output_channels.len()])?;
-        let image = &blocks[tile.image * channels * frame.positions()..];
-        convolve_tile(cpu, geometry, operands, frame, image, &tile, &mut sums)?;
-        for (channel, sums) in tile.output_channels.zip(sums.iter()) {
-            let start = (tile.image * output_channels + channel) * pixels + pixel;
-            // SAFETY: no other task has this image, channel and tile.
-            unsafe { output.part(start..start + tile.pixels.len()) }
-                .copy_from_slice(&sums[..tile.pixels.len()]);
+    cpu.for_each(tiling.count(), |index| {
+        let task = tiling.task(index);
+        let mut sums = cpu.scratch::<Row>(&[task.tiles().len(), task.channels.len()])?;
+        let image = &blocks[task.image * channels * frame.positions()..];
+        accumulate(cpu, geometry, operands, frame, image, &task, &mut sums)?;
+        for (row, channel) in task.channels.clone().enumerate() {
+            let plane = (task.image * output_channels + channel) * pixels;
+            // SAFETY: no other task has these pixels of this plane.
+            let part = unsafe { output.part(plane + task.pixels.start..plane + task.pixels.end) };
+            for (part, sums) in part.chunks_mut(TILE).zip(sums[row..].iter().step_by(task.channels.len())) {
+                part.copy_from_slice(&sums[..part.len()]);
+            }
         }
         Ok(())
     })
-}
-
-/// All output channels, unless there are too few tiles to keep the threads busy. A cut repeats the sampling.
-fn channels_per_task(filter: &Filter, tiles: usize, threads: usize) -> usize {
-    /// Below this many channels a task would spend over a third of its time sampling.
-    const FEWEST: usize = 48;
-    let cuts = if threads == 1 { 1 } else { (4 * threads).div_ceil(tiles.max(1)) };
-    let unit = if filter.groups == 1 { BAND } else { filter.output_channels / filter.groups };
-    filter.output_channels.div_ceil(cuts).max(FEWEST).next_multiple_of(unit)
 }
 
 fn interleave_input(
@@ -157,42 +138,52 @@ fn interleave_input(
     })
 }
 
-fn convolve_tile(
+/// Computes the task's `sums`: for each of its tiles, a row for each of its channels.
+fn accumulate(
     cpu: &Cpu,
     geometry: &Geometry,
     operands: &Operands,
     frame: Frame,
     image: &[f32],
-    tile: &Tile,
+    task: &Task,
     sums: &mut [Row],
 ) -> Result<()> {
-    let (taps, weight) = (geometry.filter.taps(), operands.weight);
-    for (channel, sums) in tile.output_channels.clone().zip(sums.iter_mut()) {
+    let (filter, weight) = (geometry.filter, operands.weight);
+    let taps = filter.taps();
+    for (channel, sums) in task.channels.clone().cycle().zip(sums.iter_mut()) {
         *sums = [operands.bias.map_or(0.0, |bias| bias[channel]); TILE];
     }
     let mut panel = cpu.scratch::<Row>(&[weight.blocks[0].channels.len(), taps])?;
-    let mut points = vec![Points::new(frame); taps];
+    let mut points = vec![Points::new(frame); task.tiles().len() * taps];
     let mut located_group = None;
     for ChannelBlock { channels, deform_group, shares } in &weight.blocks {
-        let rows_of = |share: &Share| overlap(&share.output_channels, &tile.output_channels);
-        if shares.iter().all(|share| rows_of(share).is_empty()) {
+        let shares = shares.iter().map(|share| (share, overlap(&share.output_channels, &task.channels)));
+        let shares = shares.filter(|(_, rows)| !rows.is_empty());
+        if shares.clone().next().is_none() {
             continue;
         }
-        if located_group.replace(deform_group) != Some(deform_group) {
-            dispatch!(cpu.level, simd => locate(simd, geometry, operands, tile, *deform_group, &mut points));
-        }
+        let is_new_group = located_group.replace(deform_group) != Some(deform_group);
         let block = Block::new(&image[channels.start * frame.positions()..], frame, channels.len());
-        fill_panel(cpu.level, block, &points, tile.pixels.len(), &mut panel[..channels.len() * taps]);
-        for (share, rows) in shares.iter().map(|share| (share, rows_of(share))) {
-            if !rows.is_empty() {
+        let tiles = task.tiles().zip(points.chunks_mut(taps)).zip(sums.chunks_mut(task.channels.len()));
+        for ((pixels, points), sums) in tiles {
+            if is_new_group {
+                let group = task.image * filter.deform_groups + deform_group;
+                dispatch!(cpu.level, simd => locate(simd, geometry, operands, group, &pixels, points));
+            }
+            fill_panel(cpu.level, block, points, pixels.len(), &mut panel[..channels.len() * taps]);
+            // Scattered reads from main memory are slow, so the next block's new rows are fetched in order.
+            for position in leading_edge(geometry, frame, &pixels) {
+                prefetch(image, channels.end * frame.positions() + position * channels.len());
+            }
+            for (share, rows) in shares.clone() {
                 let depth = share.panel_rows.len();
                 let start = share.start + (rows.start - share.output_channels.start) * depth;
                 gemm::multiply(
                     cpu.level,
                     &weight.values[start..][..rows.len() * depth],
                     &panel[share.panel_rows.clone()],
-                    &mut sums[rows.start - tile.output_channels.start..][..rows.len()],
-                    tile.pixels.len(),
+                    &mut sums[rows.start - task.channels.start..][..rows.len()],
+                    pixels.len(),
                 );
             }
         }
@@ -200,32 +191,41 @@ fn convolve_tile(
     Ok(())
 }
 
-/// Works out where each tap of one deform group samples, for the tile's pixels.
+/// The input positions that a tile is likely to be the first to read, if tiles are taken in order.
+fn leading_edge(geometry: &Geometry, frame: Frame, pixels: &Range<usize>) -> Range<usize> {
+    /// Rows past a pixel's own that a 3x3 kernel reaches with a large offset.
+    const LEAD: usize = 8;
+    let per_row = geometry.axes[0].stride.min(2) * frame.stride();
+    let position = |pixel: usize| LEAD * frame.stride() + pixel * per_row / geometry.output[1];
+    position(pixels.start)..position(pixels.end).min(frame.positions())
+}
+
+/// Works out where each tap of one deform group samples, for a tile. `group` counts through the batch.
 #[inline(always)]
 fn locate<S: Simd>(
     simd: S,
     geometry: &Geometry,
     operands: &Operands,
-    tile: &Tile,
-    deform_group: usize,
+    group: usize,
+    pixels: &Range<usize>,
     taps: &mut [Points],
 ) {
     let Geometry { output: [rows, columns], axes: [down, across], filter, .. } = *geometry;
     let (mut tops, mut lefts) = ([0.0; TILE], [0.0; TILE]);
-    let (mut row, mut column) = (tile.pixels.start / columns, tile.pixels.start % columns);
+    let (mut row, mut column) = (pixels.start / columns, pixels.start % columns);
     for (top, left) in tops.iter_mut().zip(&mut lefts) {
         *top = (row * down.stride) as f32 - down.padding as f32;
         *left = (column * across.stride) as f32 - across.padding as f32;
         (row, column) = if column + 1 == columns { (row + 1, 0) } else { (row, column + 1) };
     }
-    let first_tap = (tile.image * filter.deform_groups + deform_group) * taps.len();
-    let plane = |index: usize| index * rows * columns + tile.pixels.start;
+    let first_tap = group * taps.len();
+    let plane = |index: usize| index * rows * columns + pixels.start;
     for (tap, points) in taps.iter_mut().enumerate() {
         let below = (tap / filter.kernel[1] * down.dilation) as f32;
         let beside = (tap % filter.kernel[1] * across.dilation) as f32;
         let tap = first_tap + tap;
         // Lanes past the last pixel read the next plane. Their results are never stored.
-        for start in (0..tile.pixels.len()).step_by(S::f32s::LEN) {
+        for start in (0..pixels.len()).step_by(S::f32s::LEN) {
             let y_offset = load_partial(simd, &operands.offset[plane(2 * tap) + start..]);
             let x_offset = load_partial(simd, &operands.offset[plane(2 * tap + 1) + start..]);
             let scale = match operands.mask {
