@@ -11,8 +11,10 @@ use super::api::status_of;
 use crate::ops::Declaration;
 use crate::{Error, Result};
 
-/// Releases before this one crash when a node with a shape hook has an input named `""`.
-const FIRST_SAFE_HOOK: u32 = 24;
+/// Older releases crash when a node with a shape hook has an input named `""`.
+pub(super) fn hook_is_safe(declaration: &Declaration, minor: u32) -> bool {
+    minor >= 24 || declaration.inputs.iter().all(|port| !port.optional)
+}
 
 /// Defines `RegisterCustomOps` for the given declarations, which makes a `cdylib` an op library.
 #[macro_export]
@@ -89,7 +91,7 @@ pub(super) unsafe fn adopt(base: &OrtApiBase) -> Result<u32> {
 fn exporters_domains(declarations: &[&'static Declaration], minor: u32) -> Result<Vec<Domain>> {
     let names: BTreeSet<_> = declarations.iter().flat_map(|op| op.domains).collect();
     let entries = |&declaration: &&'static Declaration| {
-        let infers_shapes = minor >= FIRST_SAFE_HOOK || declaration.inputs.iter().all(|port| !port.optional);
+        let infers_shapes = hook_is_safe(declaration, minor);
         declaration.names().map(move |name| Entry { name, declaration, infers_shapes })
     };
     let domain = |name: &&str| {

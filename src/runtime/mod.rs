@@ -2,4 +2,19 @@
 
 mod adapter;
 mod api;
+mod environment;
 pub mod export;
+mod missing_ops;
+mod options;
+mod providers;
+mod runner;
+mod session;
+pub mod shared_object;
+mod value;
+
+pub use environment::{Pools, Runtime};
+pub use missing_ops::OpUse;
+pub use options::{Gpu, Optimization, ProviderOptions, SessionOptions};
+pub use runner::{Destination, Runner};
+pub use session::Session;
+pub use value::Value;

@@ -44,7 +44,8 @@ unsafe fn infer(variant: &Variant, context: *mut sys::OrtShapeInferContext) -> R
         call!(GetTensorElementType(main, (&raw mut code).cast()))?;
         let main = DType::from_onnx(code).ok_or_else(|| Error::invalid("unknown element type"))?;
         for (index, (port, shape)) in declaration.outputs.iter().zip(shapes).enumerate() {
-            if let Some(shape) = shape {
+            // The hook cannot tell whether the node has an optional output, and old releases abort if not.
+            if let Some(shape) = shape.filter(|_| !port.optional) {
                 write_shape(context, index, port.dtype_for(main).unwrap_or(main), &shape, &names)?;
             }
         }

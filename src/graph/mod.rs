@@ -1,0 +1,21 @@
+//! ONNX files: reading them, describing them, and rewriting them for ORT.
+
+mod claim;
+mod external;
+mod file;
+pub mod nodes;
+mod signature;
+mod static_shapes;
+pub mod values;
+
+pub use claim::{DOMAIN, claim, declaration_of};
+pub use external::ExternalFile;
+pub use file::OnnxFile;
+pub use schema::onnx;
+pub use signature::{Extent, Signature, Value};
+pub use static_shapes::has_static_output_shapes;
+
+mod schema {
+    #![allow(clippy::undocumented_unsafe_blocks)]
+    include!(concat!(env!("OUT_DIR"), "/schema/mod.rs"));
+}

@@ -1,0 +1,63 @@
+//! Whether a graph's output shapes follow from its input shapes alone.
+//!
+//! Then the shapes that one request gave are those of the next like it. The names of a file's dimensions cannot
+//! tell this: exporters write whatever the user typed.
+
+use std::collections::HashSet;
+
+use super::declaration_of;
+use super::onnx::{Model, Node};
+use crate::ops::{Attributes, Dim, Shapes};
+
+/// Standard ops whose output shapes depend on no input's values.
+const BY_SHAPES: &str = "Abs Add And ArgMax ArgMin Atan AveragePool BatchNormalization Cast CastLike Ceil Celu Clip \
+    Concat Constant Conv ConvTranspose Cos CumSum DeformConv DepthToSpace DequantizeLinear Div Dropout Einsum Elu \
+    Equal Erf Exp Flatten Floor Gather GatherElements GatherND Gelu Gemm GlobalAveragePool GlobalMaxPool Greater \
+    GreaterOrEqual GridSample GroupNormalization HardSigmoid HardSwish Identity InstanceNormalization IsInf IsNaN \
+    LRN LayerNormalization LeakyRelu Less LessOrEqual Log LogSoftmax MatMul Max MaxPool Mean Min Mish Mod Mul Neg \
+    Not Or PRelu Pow QuantizeLinear Reciprocal Relu RoiAlign Round ScatterElements ScatterND Selu Shape Sigmoid \
+    Sign Sin Size Softmax Softplus SpaceToDepth Sqrt Sub Sum Tanh Transpose Trilu Where Xor";
+
+/// Standard ops whose inputs after the first describe the output's shape.
+const BY_LATER_INPUTS: &str = "Expand Pad ReduceL1 ReduceL2 ReduceMax ReduceMean ReduceMin ReduceProd ReduceSum \
+    Reshape Resize Slice Split Squeeze Tile TopK Unsqueeze Upsample";
+
+/// Standard ops all of whose inputs describe the output's shape.
+const BY_ALL_INPUTS: &str = "ConstantOfShape Range";
+
+/// `false` also when in doubt. Our nodes must have been claimed.
+pub fn has_static_output_shapes(model: &Model) -> bool {
+    let mut from_request: HashSet<_> = model.graph.input.iter().map(|input| input.name()).collect();
+    if model.ir_version() < 4 {
+        // Such files list every initializer as an input, and none can be overridden.
+        model.graph.initializer.iter().for_each(|tensor| _ = from_request.remove(tensor.name()));
+    }
+    let mut defined: HashSet<_> = model.graph.initializer.iter().map(|tensor| tensor.name()).collect();
+    defined.extend(from_request.iter().chain(&[""]));
+    model.graph.node.iter().all(|node| {
+        let Some(first) = first_shaping_input(node) else { return false };
+        let is_tainted = |input: &String| from_request.contains(input.as_str());
+        let is_in_order = node.input.iter().all(|input| defined.contains(input.as_str()));
+        let is_static = is_in_order && !node.input.iter().skip(first).any(is_tainted);
+        let outputs = node.output.iter().map(String::as_str);
+        if node.input.iter().any(is_tainted) && !node.is("Shape") && !node.is("Size") {
+            from_request.extend(outputs.clone().filter(|name| !name.is_empty()));
+        }
+        defined.extend(outputs);
+        is_static
+    })
+}
+
+/// The index from which the node's inputs' values shape its outputs, if that is known.
+fn first_shaping_input(node: &Node) -> Option<usize> {
+    if let Some(declaration) = declaration_of(node) {
+        // An op leaves a size unknown, whatever it is told of its inputs, only if the data decides it.
+        let op = (declaration.build)(&Attributes(&|name| node.get(name))).ok()?;
+        let inputs = Shapes(vec![Some(vec![Dim::Fixed(64); 6]); node.input.len()]);
+        let is_known =
+            |dims: &Option<Vec<Dim>>| dims.as_ref().is_some_and(|dims| !dims.contains(&Dim::Unknown));
+        return op.output_shapes(&inputs).iter().all(is_known).then_some(usize::MAX);
+    }
+    let lists = [(BY_SHAPES, usize::MAX), (BY_LATER_INPUTS, 1), (BY_ALL_INPUTS, 0)];
+    lists.into_iter().find(|(ops, _)| ops.split(' ').any(|op| node.is(op))).map(|(_, first)| first)
+}

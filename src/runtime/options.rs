@@ -1,0 +1,107 @@
+//! How to build and run a session.
+
+use std::collections::BTreeMap;
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use ort::AsPointer;
+use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
+
+use super::Runtime;
+use super::api::call;
+use crate::Result;
+use crate::cpu::available_threads;
+use crate::cuda::Stream;
+use crate::memory::Place;
+
+/// Keys and values, as an execution provider spells them.
+pub type ProviderOptions = BTreeMap<String, String>;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Optimization {
+    Off,
+    Basic,
+    Extended,
+    #[default]
+    All,
+}
+
+#[derive(Clone)]
+pub struct Gpu {
+    /// ORT's kernels, ours and the caller's copies all run on it.
+    pub stream: Arc<Stream>,
+    pub cuda: ProviderOptions,
+    /// With these, TensorRT takes what it can before CUDA does.
+    pub tensorrt: Option<ProviderOptions>,
+}
+
+#[derive(Clone, Default)]
+pub struct SessionOptions {
+    /// Names the session in the log.
+    pub name: String,
+    pub optimization: Optimization,
+    /// Leaves out our passes for speed. Our ops still load.
+    pub no_rewriting: bool,
+    /// Runs independent nodes at the same time.
+    pub parallel: bool,
+    /// Threads for the session alone, instead of the shared pools.
+    pub own_threads: bool,
+    pub intra_threads: Option<usize>,
+    pub inter_threads: Option<usize>,
+    pub memory_arena: Option<bool>,
+    pub memory_pattern: Option<bool>,
+    pub session_entries: Vec<(String, String)>,
+    pub run_entries: Vec<(String, String)>,
+    pub op_libraries: Vec<PathBuf>,
+    /// Where ORT writes a profile, as a prefix of the file's name.
+    pub profile: Option<PathBuf>,
+    pub gpu: Option<Gpu>,
+    pub openvino: bool,
+}
+
+impl SessionOptions {
+    /// Where the session keeps its tensors.
+    pub fn place(&self) -> Place {
+        self.gpu.as_ref().map_or(Place::Host, |gpu| Place::Gpu(gpu.stream.device()))
+    }
+
+    /// For a session with threads of its own.
+    pub fn intra_thread_count(&self) -> usize {
+        self.intra_threads.unwrap_or_else(available_threads)
+    }
+
+    /// Everything but the providers and the ops.
+    pub(super) fn builder(&self, runtime: &Runtime) -> Result<SessionBuilder> {
+        let level = match self.optimization {
+            Optimization::Off => GraphOptimizationLevel::Disable,
+            Optimization::Basic => GraphOptimizationLevel::Level1,
+            Optimization::Extended => GraphOptimizationLevel::Level2,
+            Optimization::All => GraphOptimizationLevel::All,
+        };
+        let mut builder = SessionBuilder::new(&runtime.environment)?
+            .with_log_id(&self.name)?
+            .with_optimization_level(level)?
+            .with_parallel_execution(self.parallel)?;
+        if self.own_threads {
+            builder = builder
+                .with_independent_thread_pool()?
+                .with_intra_threads(self.intra_thread_count())?
+                .with_inter_threads(self.inter_threads.unwrap_or_else(available_threads))?
+                .with_config_entry("session.force_spinning_stop", "1")?;
+        }
+        if let Some(enabled) = self.memory_pattern {
+            builder = builder.with_memory_pattern(enabled)?;
+        }
+        if self.memory_arena == Some(false) {
+            // SAFETY: the builder's options are live.
+            unsafe { call!(DisableCpuMemArena(builder.ptr_mut()))? };
+        }
+        if let Some(prefix) = &self.profile {
+            builder = builder.with_profiling(prefix)?;
+        }
+        for (key, value) in &self.session_entries {
+            builder = builder.with_config_entry(key, value)?;
+        }
+        Ok(builder)
+    }
+}

@@ -1,0 +1,128 @@
+//! Runs a session on memory that the caller owns.
+//!
+//! `ort`'s own binding copies borrowed inputs and needs `&mut` on the session, so this uses the C API.
+
+use std::ffi::CStr;
+use std::sync::Arc;
+
+use ort::{AsPointer, sys};
+
+use super::api::{Owned, call, get, host_memory};
+use super::{Session, Value};
+use crate::error::c_text;
+use crate::memory::{Place, Region};
+use crate::tensor::DType;
+use crate::{Error, Result};
+
+/// Where a run puts an output.
+pub enum Destination<'a> {
+    /// New memory, on the host or on the session's GPU.
+    Anywhere(Place),
+    /// A value of exactly the output's shape.
+    Into(&'a Value),
+}
+
+/// One thread's way into a session.
+pub struct Runner {
+    binding: Owned<sys::OrtIoBinding>,
+    options: Owned<sys::OrtRunOptions>,
+    host: Owned<sys::OrtMemoryInfo>,
+    gpu: Option<Owned<sys::OrtMemoryInfo>>,
+    // Dropped last.
+    session: Arc<Session>,
+}
+
+impl Runner {
+    pub fn new(session: Arc<Session>) -> Result<Self> {
+        let api = ort::api();
+        // SAFETY: each new object is ours, and ORT copies the strings.
+        unsafe {
+            let binding =
+                Owned::new(get!(CreateIoBinding(session.inner.ptr().cast_mut()))?, api.ReleaseIoBinding)?;
+            let options = Owned::new(get!(CreateRunOptions())?, api.ReleaseRunOptions)?;
+            for (key, value) in &session.options.run_entries {
+                call!(AddRunConfigEntry(options.get(), c_text(key).as_ptr(), c_text(value).as_ptr()))?;
+            }
+            let mut gpu = None;
+            if let Place::Gpu(device) = session.options.place() {
+                let key = c"disable_synchronize_execution_providers";
+                call!(AddRunConfigEntry(options.get(), key.as_ptr(), c"1".as_ptr()))?;
+                let (arena, default) =
+                    (sys::OrtAllocatorType::OrtArenaAllocator, sys::OrtMemType::OrtMemTypeDefault);
+                let memory = get!(CreateMemoryInfo(c"Cuda".as_ptr(), arena, device as i32, default))?;
+                gpu = Some(Owned::new(memory, api.ReleaseMemoryInfo)?);
+            }
+            Ok(Self { binding, options, host: host_memory()?, gpu, session })
+        }
+    }
+
+    pub fn session(&self) -> &Session {
+        &self.session
+    }
+
+    fn memory(&self, place: Place) -> Result<&Owned<sys::OrtMemoryInfo>> {
+        match &self.gpu {
+            _ if place == Place::Host => Ok(&self.host),
+            Some(gpu) if place == self.session.options.place() => Ok(gpu),
+            _ => Err(Error::internal(format!("the session cannot use memory on {place:?}"))),
+        }
+    }
+
+    /// A numeric tensor over `region`, which lies on the host or on the session's GPU.
+    ///
+    /// # Safety
+    /// The region is aligned to the element, and stays valid until the runs that use the value have finished.
+    pub unsafe fn borrow(&self, dtype: DType, shape: Vec<usize>, region: Region) -> Result<Value> {
+        // SAFETY: as the caller promises.
+        unsafe { Value::borrow(self.memory(region.place)?, dtype, shape, region) }
+    }
+
+    /// Returns the outputs in the order asked for. On a GPU it returns without waiting for the stream.
+    pub fn run(&mut self, inputs: &[(&CStr, Value)], outputs: &[(&CStr, Destination)]) -> Result<Vec<Value>> {
+        let binding = self.binding.get();
+        // SAFETY: the binding is ours alone, and forgets the values before their borrow ends.
+        unsafe {
+            let results = self.run_bound(inputs, outputs);
+            (ort::api().ClearBoundInputs)(binding);
+            (ort::api().ClearBoundOutputs)(binding);
+            results
+        }
+    }
+
+    /// # Safety
+    /// The binding must be cleared afterwards.
+    unsafe fn run_bound(
+        &self,
+        inputs: &[(&CStr, Value)],
+        outputs: &[(&CStr, Destination)],
+    ) -> Result<Vec<Value>> {
+        let (binding, session) = (self.binding.get(), self.session.inner.ptr().cast_mut());
+        // SAFETY: ORT allows concurrent runs of a session. The list of results, and each of them, is ours.
+        unsafe {
+            for (name, value) in inputs {
+                call!(BindInput(binding, name.as_ptr(), value.raw.get()))?;
+            }
+            let mut places = Vec::with_capacity(outputs.len());
+            for (name, destination) in outputs {
+                places.push(match *destination {
+                    Destination::Anywhere(place) => {
+                        call!(BindOutputToDevice(binding, name.as_ptr(), self.memory(place)?.get()))?;
+                        place
+                    }
+                    Destination::Into(value) => {
+                        call!(BindOutput(binding, name.as_ptr(), value.raw.get()))?;
+                        value.region.place
+                    }
+                });
+            }
+            call!(RunWithBinding(session, self.options.get(), binding))?;
+
+            let (allocator, mut list) = (get!(GetAllocatorWithDefaultOptions())?, std::ptr::null_mut());
+            let count = get!(GetBoundOutputValues(binding, allocator, &mut list))?;
+            let owned: Vec<_> =
+                (0..count).map(|index| Owned::new(*list.add(index), ort::api().ReleaseValue)).collect();
+            call!(AllocatorFree(allocator, list.cast()))?;
+            owned.into_iter().zip(places).map(|(raw, place)| Value::adopt(raw?, place)).collect()
+        }
+    }
+}

@@ -1,0 +1,211 @@
+//! From a model file to an ORT session.
+
+use std::ffi::CString;
+use std::path::PathBuf;
+use std::sync::OnceLock;
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use ort::AsPointer;
+use ort::session::builder::SessionBuilder;
+use parking_lot::RwLock;
+use tracing::{info, warn};
+
+use super::adapter::{Domain, Entry};
+use super::api::call;
+use super::export::hook_is_safe;
+use super::missing_ops::OpUse;
+use super::{Runtime, SessionOptions, providers};
+use crate::error::c_text;
+use crate::graph::nodes::{all_nodes, count_ops};
+use crate::graph::{self, ExternalFile, OnnxFile, Signature};
+use crate::{Error, Result, ops};
+
+/// A loaded model. Any number of [`Runner`](super::Runner)s may use a CPU session at once.
+pub struct Session {
+    // Dropped first: it uses the stream in `options`.
+    pub(super) inner: ort::session::Session,
+    pub options: SessionOptions,
+    pub signature: Signature,
+    /// Whether equal input shapes always give equal output shapes.
+    pub has_static_shapes: bool,
+}
+
+impl Session {
+    pub fn load(runtime: &Runtime, file: OnnxFile, mut options: SessionOptions) -> Result<Self> {
+        // ORT adds each new domain to a process-wide table without a lock, and TensorRT's caches have none.
+        static LOADING: RwLock<()> = RwLock::new(());
+        static HAS_LOADED: AtomicBool = AtomicBool::new(false);
+        let uses_tensorrt = options.gpu.as_ref().is_some_and(|gpu| gpu.tensorrt.is_some());
+        let alone = !HAS_LOADED.load(Ordering::Acquire) || uses_tensorrt || !options.op_libraries.is_empty();
+        let _turn = if alone { (Some(LOADING.write()), None) } else { (None, Some(LOADING.read())) };
+
+        options.op_libraries = open_op_libraries(runtime, &file, &options)?;
+        let signature = Signature::of(&file.model);
+        let model = Prepared::new(file, &options, uses_tensorrt)?;
+        let mut inner = model.commit(runtime, &options);
+        // The stock backend may have made the process's environment first, without shared pools.
+        if inner.as_ref().is_err_and(|error| error.message.contains("CreateEnvWithGlobalThreadPools")) {
+            options.own_threads = true;
+            inner = model.commit(runtime, &options);
+        }
+        let inner = inner.map_err(|error| explain(runtime, &model.file, &options, error))?;
+        HAS_LOADED.store(true, Ordering::Release);
+
+        let has_static_shapes = graph::has_static_output_shapes(&model.file.model);
+        drop(model);
+        release_freed_memory();
+        Ok(Self { inner, options, signature, has_static_shapes })
+    }
+
+    /// Stops profiling, and returns the file that ORT wrote.
+    pub fn end_profiling(&mut self) -> Result<PathBuf> {
+        Ok(self.inner.end_profiling()?.into())
+    }
+}
+
+/// A model as ORT will get it.
+struct Prepared {
+    file: OnnxFile,
+    /// `None` if nothing was rewritten. Then ORT reads the file itself.
+    bytes: Option<Vec<u8>>,
+    external: Vec<ExternalFile>,
+}
+
+impl Prepared {
+    /// `needs_content` asks for the bytes of an unchanged model too.
+    fn new(mut file: OnnxFile, options: &SessionOptions, needs_content: bool) -> Result<Self> {
+        let changed = graph::claim(&mut file.model)?;
+        if let Some(gpu) = &options.gpu {
+            check_cuda_kernels(&file, &options.name, gpu.stream.device())?;
+        }
+        if !changed && !needs_content {
+            // ORT is about to read the weights again.
+            file.model.graph.mut_or_insert_default().initializer.iter_mut().for_each(|t| t.clear_raw_data());
+            return Ok(Self { file, bytes: None, external: Vec::new() });
+        }
+        let external = file.map_external_data()?;
+        Ok(Self { bytes: Some(file.to_bytes()?), file, external })
+    }
+
+    fn commit(&self, runtime: &Runtime, options: &SessionOptions) -> Result<ort::session::Session> {
+        let mut builder = options.builder(runtime)?;
+        for library in &options.op_libraries {
+            builder = builder
+                .with_operator_library(library)
+                .map_err(|e| Error::from(e).within(library.display()))?;
+        }
+        let nodes = all_nodes(&self.file.model);
+        let skips_inputs =
+            nodes.iter().any(|node| node.domain() == graph::DOMAIN && node.input.contains(&String::new()));
+        let external = self.external.iter().map(|file| &file.contents[..]);
+        let content: Vec<_> = self.bytes.as_deref().into_iter().chain(external).collect();
+        // SAFETY: the builder's options are live, and the session will keep the stream.
+        unsafe {
+            our_domain(runtime, skips_inputs)?.add_to(builder.ptr_mut())?;
+            providers::append(runtime, builder.ptr_mut(), options, &content)?;
+        }
+        match &self.bytes {
+            Some(bytes) => commit_from_memory(builder, bytes, &self.external),
+            None => Ok(builder.commit_from_file(&self.file.path)?),
+        }
+    }
+}
+
+fn commit_from_memory(
+    mut builder: SessionBuilder,
+    model: &[u8],
+    external: &[ExternalFile],
+) -> Result<ort::session::Session> {
+    if !external.is_empty() {
+        let names: Vec<CString> = external.iter().map(|file| c_text(&file.location)).collect();
+        let names: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
+        let starts: Vec<_> = external.iter().map(|file| file.contents.as_ptr().cast_mut().cast()).collect();
+        let lens: Vec<_> = external.iter().map(|file| file.contents.len()).collect();
+        // SAFETY: ORT only reads the files, and has copied what it needs once the session exists.
+        unsafe {
+            let (options, count) = (builder.ptr_mut(), external.len());
+            call!(AddExternalInitializersFromMemory(
+                options,
+                names.as_ptr(),
+                starts.as_ptr(),
+                lens.as_ptr(),
+                count
+            ))?;
+        }
+    }
+    Ok(builder.commit_from_memory(model)?)
+}
+
+/// Our ops under our private domain. `skips_inputs` says that a node has an input named `""` before others.
+fn our_domain(runtime: &Runtime, skips_inputs: bool) -> Result<&'static Domain> {
+    static DOMAINS: [OnceLock<Result<Domain>>; 2] = [OnceLock::new(), OnceLock::new()];
+    let entry = |declaration: &'static ops::Declaration| {
+        let infers_shapes = !skips_inputs || hook_is_safe(declaration, runtime.minor_version);
+        Entry { name: declaration.name, declaration, infers_shapes }
+    };
+    let domain = DOMAINS[usize::from(skips_inputs)]
+        .get_or_init(|| Domain::new(graph::DOMAIN, ops::registry().map(entry)));
+    domain.as_ref().map_err(Error::clone)
+}
+
+/// Returns the libraries to register.
+fn open_op_libraries(runtime: &Runtime, file: &OnnxFile, options: &SessionOptions) -> Result<Vec<PathBuf>> {
+    let mut libraries = Vec::new();
+    for path in &options.op_libraries {
+        let is_mmdeploys =
+            path.file_name().is_some_and(|name| name.as_encoded_bytes().starts_with(b"libmmdeploy_"));
+        match runtime.open_op_library(path) {
+            Ok(()) if libraries.contains(path) => {}
+            Ok(()) => libraries.push(path.clone()),
+            // It seldom loads beside another ORT than its own, and we have every op that it comes with.
+            Err(error) if is_mmdeploys => {
+                warn!(
+                    "{}: {error}. rustops has mmdeploy's ops, so remove it from model_operations",
+                    options.name
+                );
+            }
+            Err(error) => return Err(error),
+        }
+    }
+    if !libraries.is_empty() {
+        for op in runtime.contested_ops(file, &libraries)? {
+            info!("{}: an op library also defines {op}; the rustops kernel runs", options.name);
+        }
+    }
+    Ok(libraries)
+}
+
+fn check_cuda_kernels(file: &OnnxFile, model: &str, device: usize) -> Result<()> {
+    for ((domain, name), nodes) in count_ops(&file.model) {
+        match ops::registry().find(|op| domain == graph::DOMAIN && op.name == name) {
+            Some(op) if op.has_cuda() => ops::self_check(op, device)?,
+            Some(_) => {
+                warn!("{model}: {name} has no CUDA kernel, so its {nodes} node(s) will run on the CPU")
+            }
+            None => {}
+        }
+    }
+    Ok(())
+}
+
+/// ORT stops at the first op that it lacks. Users want them all.
+fn explain(runtime: &Runtime, file: &OnnxFile, options: &SessionOptions, error: Error) -> Error {
+    match runtime.missing_ops(file, &options.op_libraries) {
+        Ok(missing) if !missing.is_empty() => Error::invalid(format!(
+            "{} uses ops that rustops and ONNX Runtime 1.{} do not have: {}. Name an op library that defines them",
+            file.path.display(),
+            runtime.minor_version,
+            missing.iter().map(OpUse::to_string).collect::<Vec<_>>().join(", ")
+        )),
+        _ => error,
+    }
+}
+
+/// Loading frees several copies of the weights, which the allocator would otherwise keep.
+fn release_freed_memory() {
+    // SAFETY: it only returns free pages to the system.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}
