@@ -10,8 +10,8 @@ mod shared;
 pub mod simd;
 mod system;
 pub mod taps;
-pub mod warp;
 pub mod tiling;
+pub mod warp;
 
 pub use shared::SharedSlice;
 pub use system::{Cpu, Host, Scratch, SerialHost, available_threads};

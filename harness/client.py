@@ -1,0 +1,43 @@
+"""Requests through NVIDIA's tritonclient, the same for HTTP and gRPC."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import tritonclient.grpc
+import tritonclient.http
+from tritonclient.utils import np_to_triton_dtype
+
+from harness.graphs import Tensors
+
+PROTOCOLS = ("http", "grpc")
+TIMEOUT_SECONDS = 300
+
+
+class Client:
+    """For one thread. `raw` is tritonclient's own client, and `api` its module."""
+
+    def __init__(self, protocol: str, port: int) -> None:
+        self.protocol = protocol
+        self.api: Any = tritonclient.http if protocol == "http" else tritonclient.grpc
+        options = {"network_timeout": TIMEOUT_SECONDS} if protocol == "http" else {}
+        self.raw = self.api.InferenceServerClient(f"127.0.0.1:{port}", **options)
+
+    def inputs(self, tensors: Tensors) -> list[Any]:
+        return [
+            self.api.InferInput(name, array.shape, np_to_triton_dtype(array.dtype)).set_data_from_numpy(array)
+            for name, array in tensors.items()
+        ]
+
+    def infer(self, model: str, inputs: Tensors, outputs: Sequence[str] = (), **options: Any) -> Tensors:
+        """With no `outputs`, returns all."""
+        wanted = [self.api.InferRequestedOutput(name) for name in outputs] or None
+        if self.protocol == "grpc":
+            options.setdefault("client_timeout", TIMEOUT_SECONDS)
+        result = self.raw.infer(model, self.inputs(inputs), outputs=wanted, **options)
+        response = result.get_response()
+        names = (
+            [o["name"] for o in response["outputs"]]
+            if self.protocol == "http"
+            else [o.name for o in response.outputs]
+        )
+        return {name: result.as_numpy(name) for name in names}

@@ -1,0 +1,33 @@
+"""Laying out model repositories."""
+
+import shutil
+from pathlib import Path
+
+import onnx
+
+BACKEND_LINE = 'backend: "rustops"\n'
+
+
+def add(
+    repository: Path,
+    name: str,
+    model: onnx.ModelProto | Path | None,
+    config: str = "",
+    backend: str = BACKEND_LINE,
+) -> Path:
+    """Writes the config, after the backend line, and any model as version 1. Returns the version's folder."""
+    version = repository / name / "1"
+    version.mkdir(parents=True, exist_ok=True)
+    (version.parent / "config.pbtxt").write_text(backend + config)
+    if isinstance(model, Path):
+        shutil.copyfile(model, version / "model.onnx")
+    elif model is not None:
+        onnx.save(model, version / "model.onnx")
+    return version
+
+
+def parameters(**values: object) -> str:
+    return "".join(
+        f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
+        for key, value in values.items()
+    )

@@ -1,0 +1,107 @@
+"""A real tritonserver on loopback."""
+
+import os
+import socket
+import subprocess
+import tempfile
+import time
+from collections.abc import Sequence
+from contextlib import ExitStack, suppress
+from pathlib import Path
+from typing import Any, Self
+
+import onnx
+
+from harness import paths, repository
+from harness.client import Client
+
+START_SECONDS = 300
+STOP_SECONDS = 60
+
+
+class Server:
+    """Starts on entering a `with` block, and must exit cleanly on leaving it.
+
+    Given a repository, it serves all of it. Otherwise it starts empty, and `load` adds models.
+    """
+
+    def __init__(
+        self,
+        models: Path | None = None,
+        flags: Sequence[str] = (),
+        backends: Path = paths.BACKENDS,
+        launcher: Sequence[str] = (),
+    ) -> None:
+        self._cleanup = ExitStack()
+        self.folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rustops-")))
+        self.repository = models or self.folder / "models"
+        self.repository.mkdir(exist_ok=True)
+        self.ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
+        self._command = [
+            *launcher,
+            str(paths.TRITON / "bin/tritonserver"),
+            f"--model-repository={self.repository}",
+            f"--backend-directory={backends}",
+            f"--cache-directory={paths.TRITON / 'caches'}",
+            f"--model-control-mode={'none' if models else 'explicit'}",
+            *(f"--{service}-address=127.0.0.1" for service in self.ports),
+            *(f"--{service}-port={port}" for service, port in self.ports.items()),
+            *flags,
+        ]
+
+    def __enter__(self) -> Self:
+        environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
+        with (self.folder / "log").open("w") as log:
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=environment)
+        self._cleanup.callback(self.process.wait)
+        self._cleanup.callback(self.process.kill)
+        deadline = time.monotonic() + START_SECONDS
+        while not self._is_listening():
+            if self.process.poll() is not None or time.monotonic() > deadline:
+                with self._cleanup:
+                    raise RuntimeError(f"tritonserver did not start:\n{self.log()}")
+            time.sleep(0.02)
+        self.http = self.client()
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._cleanup:
+            self.http.raw.close()
+            self.process.terminate()
+            if (status := self.process.wait(STOP_SECONDS)) != 0:
+                raise RuntimeError(f"tritonserver exited with {status}:\n{self.log()[-4000:]}")
+
+    def _is_listening(self) -> bool:
+        # HTTP starts after gRPC, and after the first models have loaded.
+        with suppress(OSError), socket.create_connection(("127.0.0.1", self.ports["http"])):
+            return True
+        return False
+
+    def client(self, protocol: str = "http") -> Client:
+        return Client(protocol, self.ports[protocol])
+
+    def load(self, name: str, model: onnx.ModelProto | Path | None, config: str = "") -> str:
+        """Raises tritonclient's exception if the load fails."""
+        repository.add(self.repository, name, model, config)
+        self.http.raw.load_model(name)
+        return name
+
+    def config(self, name: str) -> dict[str, Any]:
+        return dict(self.http.raw.get_model_config(name))
+
+    def statistics(self, name: str) -> dict[str, Any]:
+        return dict(self.http.raw.get_inference_statistics(name)["model_stats"][0])
+
+    def log(self) -> str:
+        return (self.folder / "log").read_text(errors="replace")
+
+    def status(self, field: str) -> int:
+        """A number from the kernel's account of the process, such as VmRSS (in KiB) or Threads."""
+        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
+        return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+
+
+def free_ports(count: int) -> list[int]:
+    with ExitStack() as stack:
+        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
+        return [listener.getsockname()[1] for listener in sockets]

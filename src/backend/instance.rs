@@ -1,0 +1,66 @@
+//! One instance: its way into a session, and the memory that it reuses from batch to batch.
+
+use std::ffi::CString;
+use std::sync::Arc;
+
+use tracing::info;
+
+use super::contract::Contract;
+use super::model::ModelState;
+use super::scatter::ShapeMemo;
+use super::transfer::{Mover, Staging};
+use crate::Result;
+use crate::cuda::{Stream, device_info};
+use crate::memory::Place;
+use crate::runtime::Runner;
+use crate::triton::Instance;
+
+pub struct InstanceState {
+    pub contract: Contract,
+    pub runner: Runner,
+    /// One for each feed, and then one for each derived input.
+    pub staging: Vec<Staging>,
+    pub mover: Mover,
+    pub shapes: ShapeMemo,
+    pub host_policy: CString,
+    /// Where we ask Triton to put outputs.
+    pub output_place: Place,
+}
+
+impl InstanceState {
+    pub fn new(instance: Instance, model: &ModelState) -> Result<Self> {
+        let stream = instance.gpu()?.map(Stream::new).transpose()?.map(Arc::new);
+        let session = match &stream {
+            None => model.cpu_session()?,
+            Some(stream) => {
+                stream.make_current()?;
+                let free_before = device_info(stream.device())?.free_memory;
+                let session = model.gpu_session(stream.clone())?;
+                if model.backend.flags.tracks_gpu_memory {
+                    let used = free_before.saturating_sub(device_info(stream.device())?.free_memory);
+                    instance.report_gpu_memory(stream.device(), used)?;
+                }
+                session
+            }
+        };
+        let contract = Contract::new(&model.config, &session.signature)?;
+        let (options, place) = (&session.options, session.options.place());
+        let threads = match options.own_threads {
+            true => format!("{} thread(s) of its session's own", options.intra_thread_count()),
+            false => "the shared threads".to_owned(),
+        };
+        let device =
+            stream.as_ref().map_or("the CPU".to_owned(), |stream| format!("GPU {}", stream.device()));
+        info!("{}: instance {} runs on {device}, with {threads}", model.config.name, instance.name()?);
+        Ok(Self {
+            staging: (0..contract.feeds.len() + contract.derived.len()).map(|_| Staging::default()).collect(),
+            contract,
+            mover: Mover::new(stream),
+            shapes: ShapeMemo::default(),
+            host_policy: instance.host_policy()?,
+            // The cache stores only host memory.
+            output_place: if model.config.response_cache.enable { Place::Host } else { place },
+            runner: Runner::new(session)?,
+        })
+    }
+}

@@ -1,0 +1,88 @@
+//! What the instances of one model version share.
+
+use std::path::{Path, PathBuf};
+use std::sync::{Arc, Weak};
+
+use parking_lot::Mutex;
+
+use super::config::Config;
+use super::parameters::Parameters;
+use super::{BackendState, accelerators, auto_complete};
+use crate::Result;
+use crate::cuda::{Stream, device_info};
+use crate::graph::{OnnxFile, Signature};
+use crate::runtime::{Session, SessionOptions};
+use crate::triton::Model;
+
+pub struct ModelState {
+    pub backend: BackendState,
+    pub config: Config,
+    parameters: Parameters,
+    version_folder: PathBuf,
+    /// The file that auto-complete read, kept for the first session.
+    unused_file: Mutex<Option<OnnxFile>>,
+    cpu_session: Mutex<Weak<Session>>,
+}
+
+impl ModelState {
+    pub fn new(model: Model, backend: BackendState) -> Result<Self> {
+        let (mut json, folder) = (model.config()?, model.folder()?);
+        let config = Config::parse(&json)?;
+        let version_folder = folder.join(model.version()?.to_string());
+        let mut parameters = Parameters::parse(&config, backend.flags.shares_threads)?;
+        let locate = |name: &String| locate_library(name, [&version_folder, &folder]);
+        parameters.session.op_libraries =
+            config.model_operations.op_library_filename.iter().map(locate).collect();
+
+        let (unused_file, cpu_session) = Default::default();
+        let mut state = Self { backend, config, parameters, version_folder, unused_file, cpu_session };
+        if model.may_auto_complete()? && !auto_complete::is_complete(&state.config) {
+            let file = state.read(None)?;
+            let default_batch =
+                if state.parameters.batching { state.backend.flags.default_max_batch_size } else { 0 };
+            auto_complete::complete(&mut json, &state.config, &Signature::of(&file.model), default_batch)?;
+            model.set_config(&json)?;
+            state.config = Config::parse(&model.config()?)?;
+            state.unused_file = Mutex::new(Some(file));
+        }
+        Ok(state)
+    }
+
+    /// The file of that name, or the default one.
+    fn read(&self, name: Option<&String>) -> Result<OnnxFile> {
+        let unused = self.unused_file.lock().take().filter(|_| name.is_none());
+        let name = name.unwrap_or(&self.config.default_model_filename);
+        let path = self.version_folder.join(if name.is_empty() { "model.onnx" } else { name });
+        unused.map_or_else(|| OnnxFile::read(&path), Ok)
+    }
+
+    /// One session, and so one copy of the weights, however many instances ask.
+    pub fn cpu_session(&self) -> Result<Arc<Session>> {
+        let mut shared = self.cpu_session.lock();
+        if let Some(session) = shared.upgrade() {
+            return Ok(session);
+        }
+        let session =
+            Arc::new(Session::load(self.backend.runtime, self.read(None)?, self.parameters.session.clone())?);
+        *shared = Arc::downgrade(&session);
+        Ok(session)
+    }
+
+    /// A session for one instance, since a session has one stream.
+    pub fn gpu_session(&self, stream: Arc<Stream>) -> Result<Arc<Session>> {
+        let (major, minor) = device_info(stream.device())?.capability;
+        let file = self.read(self.config.cc_model_filenames.get(&format!("{major}.{minor}")))?;
+        let gpu = Some(accelerators::gpu(&self.config, self.parameters.cuda.clone(), stream)?);
+        let options = SessionOptions { gpu, ..self.parameters.session.clone() };
+        Ok(Arc::new(Session::load(self.backend.runtime, file, options)?))
+    }
+}
+
+/// A name that is in none of the folders goes to the loader as it is.
+fn locate_library(name: &str, folders: [&Path; 2]) -> PathBuf {
+    folders
+        .into_iter()
+        .map(|folder| folder.join(name))
+        .find(|path| path.exists())
+        .unwrap_or_else(|| name.into())
+}

@@ -1,0 +1,84 @@
+//! A model's `parameters` and `optimization`, as session options.
+
+use super::config::Config;
+use super::settings::Settings;
+use crate::runtime::{Optimization, ProviderOptions, SessionOptions};
+use crate::{Result, ensure};
+
+const SHRINKAGE: &str = "memory.enable_memory_arena_shrinkage";
+const DEVICE_INITIALIZERS: &str = "session.use_device_allocator_for_initializers";
+
+pub struct Parameters {
+    /// For a CPU instance.
+    pub session: SessionOptions,
+    /// CUDA options in the stock backend's older spelling.
+    pub cuda: ProviderOptions,
+    /// Whether auto-complete may turn batching on.
+    pub batching: bool,
+}
+
+impl Parameters {
+    /// `shares_threads` is the server's `enable-global-threadpool` flag.
+    pub fn parse(config: &Config, shares_threads: Option<bool>) -> Result<Self> {
+        let entries = config.parameters.iter().map(|(key, value)| (key, &value.string_value));
+        let mut settings = Settings::new("parameter", entries);
+        let mut session = SessionOptions {
+            name: config.name.clone(),
+            optimization: match config.optimization.graph.level {
+                -1 => Optimization::Basic,
+                1 => Optimization::Extended,
+                2 => Optimization::Off,
+                _ => Optimization::All,
+            },
+            no_rewriting: settings.flag("rewriting")? == Some(false),
+            parallel: settings.numbered("execution_mode", &[false, true])?.unwrap_or(false),
+            intra_threads: settings.threads("intra_op_thread_count")?,
+            inter_threads: settings.threads("inter_op_thread_count")?,
+            memory_arena: settings.flag("enable_mem_arena")?,
+            memory_pattern: settings.flag("enable_mem_pattern")?,
+            profile: settings.text("profile_file_prefix").map(Into::into),
+            openvino: super::accelerators::wants_openvino(config)?,
+            ..SessionOptions::default()
+        };
+        let asks_for_threads = session.parallel || session.intra_threads.is_some();
+        session.own_threads = shares_threads.map_or(asks_for_threads, |shares| !shares);
+        if let Some(arenas) = settings.parsed(SHRINKAGE, "a list such as cpu:0;gpu:0", arena_list)? {
+            session.run_entries.push((SHRINKAGE.to_owned(), arenas));
+        }
+        if let Some(bit) = settings.bit(DEVICE_INITIALIZERS)? {
+            session.session_entries.push((DEVICE_INITIALIZERS.to_owned(), bit));
+        }
+
+        let batching = settings.flag("batching")?.unwrap_or(true);
+        ensure!(
+            batching || !config.is_batched(),
+            "parameter 'batching' is off, but max_batch_size is positive"
+        );
+        let cuda = cuda_options(&mut settings)?;
+        settings.warn_of_unknown(&config.name);
+        Ok(Self { session, cuda, batching })
+    }
+}
+
+/// ORT would reject a wrong list only at each run.
+fn arena_list(text: &str) -> Option<String> {
+    let is_arena = |arena: &str| {
+        let (device, id) = arena.split_once(':').unwrap_or((arena, "0"));
+        matches!(device, "cpu" | "gpu") && id.parse::<u16>().is_ok()
+    };
+    (text.is_empty() || text.split(';').all(is_arena)).then(|| text.to_owned())
+}
+
+fn cuda_options(settings: &mut Settings) -> Result<ProviderOptions> {
+    let mut options = ProviderOptions::new();
+    for (key, choices) in [
+        ("cudnn_conv_algo_search", &["EXHAUSTIVE", "HEURISTIC", "DEFAULT"][..]),
+        ("arena_extend_strategy", &["kNextPowerOfTwo", "kSameAsRequested"]),
+    ] {
+        options.extend(settings.numbered(key, choices)?.map(|choice| (key.to_owned(), choice.to_owned())));
+    }
+    let (limit, copies) = ("gpu_mem_limit", "do_copy_in_default_stream");
+    options.extend(settings.number::<usize>(limit)?.map(|bytes| (limit.to_owned(), bytes.to_string())));
+    options.extend(settings.bit(copies)?.map(|bit| (copies.to_owned(), bit)));
+    Ok(options)
+}

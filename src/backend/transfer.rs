@@ -1,0 +1,145 @@
+//! Moving bytes between Triton's buffers and the session's, wherever either lies.
+
+use std::sync::Arc;
+
+use crate::cuda::{Buffer, Stream};
+use crate::memory::{Place, Region};
+use crate::{Error, Result};
+
+/// ORT's CUDA kernels expect the alignment of its own allocations.
+const GPU_ALIGNMENT: usize = 256;
+
+/// Whether a session on `place` can use the region as it is, for elements of `size` bytes.
+pub fn is_usable(region: Region, place: Place, size: usize) -> bool {
+    let alignment = if place == Place::Host { size } else { GPU_ALIGNMENT };
+    region.place == place && region.address.addr().is_multiple_of(alignment)
+}
+
+/// Copies that involve a GPU are queued, and are complete only after [`wait`](Self::wait).
+pub struct Mover {
+    /// A GPU instance's stream, which orders all its copies with its kernels.
+    own: Option<Arc<Stream>>,
+    /// A CPU instance's streams: one for each device that requests have used.
+    others: Vec<Stream>,
+    is_pending: bool,
+}
+
+impl Mover {
+    pub fn new(own: Option<Arc<Stream>>) -> Self {
+        Self { own, others: Vec::new(), is_pending: false }
+    }
+
+    /// Readies the instance's GPU, if it has one, for a run that [`wait`](Self::wait) must then see out.
+    pub fn begin_run(&mut self) -> Result<()> {
+        self.is_pending |= self.own.is_some();
+        self.own.as_deref().map_or(Ok(()), Stream::make_current)
+    }
+
+    fn stream(&mut self, device: usize) -> Result<&Stream> {
+        if let Some(own) = &self.own {
+            return Ok(own);
+        }
+        let index =
+            self.others.iter().position(|stream| stream.device() == device).unwrap_or(self.others.len());
+        if index == self.others.len() {
+            self.others.push(Stream::new(device)?);
+        }
+        Ok(&self.others[index])
+    }
+
+    /// # Safety
+    /// Both regions stay valid until the next `wait`. Pageable memory is done with when this returns.
+    pub unsafe fn copy(&mut self, to: Region, from: Region) -> Result<()> {
+        assert_eq!(to.len, from.len);
+        match (to.place, from.place) {
+            _ if to.len == 0 || to.address == from.address => {}
+            // SAFETY: as the caller promises. A client may put both in one shared memory region.
+            (Place::Host, Place::Host) => unsafe { std::ptr::copy(from.address, to.address, to.len) },
+            (Place::Gpu(device), _) | (_, Place::Gpu(device)) => {
+                self.is_pending = true;
+                // SAFETY: as the caller promises.
+                unsafe { self.stream(device)?.copy(to.address, from.address, to.len)? };
+            }
+        }
+        Ok(())
+    }
+
+    /// The pieces as one region on `place`: the only piece itself if it can be used there, or else a copy.
+    ///
+    /// # Safety
+    /// As for [`stage`](Self::stage).
+    pub unsafe fn gather(
+        &mut self,
+        pieces: impl Iterator<Item = Region> + Clone,
+        place: Place,
+        element_size: usize,
+        staging: &mut Staging,
+    ) -> Result<Region> {
+        let len: usize = pieces.clone().map(|piece| piece.len).sum();
+        let whole = pieces.clone().find(|&piece| piece.len == len && is_usable(piece, place, element_size));
+        // SAFETY: as the caller promises.
+        whole.map_or_else(|| unsafe { self.stage(pieces, place, staging) }, Ok)
+    }
+
+    /// Copies the pieces, end to end, into `staging` on `place`.
+    ///
+    /// # Safety
+    /// The pieces are as [`copy`](Self::copy) needs them, and nothing queued still uses `staging`.
+    pub unsafe fn stage(
+        &mut self,
+        pieces: impl Iterator<Item = Region> + Clone,
+        place: Place,
+        staging: &mut Staging,
+    ) -> Result<Region> {
+        let len = pieces.clone().map(|piece| piece.len).sum();
+        let staged = match place {
+            Place::Host => staging.on_host(len)?,
+            Place::Gpu(device) => staging.on_gpu(self.stream(device)?, len)?,
+        };
+        let mut start = 0;
+        for piece in pieces {
+            // SAFETY: as the caller promises.
+            unsafe { self.copy(staged.part(start, piece.len), piece)? };
+            start += piece.len;
+        }
+        Ok(staged)
+    }
+
+    /// Waits for our streams, never for a device. Also returns what their kernels found wrong.
+    pub fn wait(&mut self) -> Result<()> {
+        if !std::mem::take(&mut self.is_pending) {
+            return Ok(());
+        }
+        let streams = self.own.as_deref().into_iter().chain(&self.others);
+        // Every stream is waited for, even after one has failed.
+        streams.map(Stream::synchronize).reduce(Result::and).unwrap_or(Ok(()))
+    }
+}
+
+/// A buffer that only grows.
+#[derive(Default)]
+pub struct Staging {
+    /// Words, so that every element type is aligned.
+    host: Vec<u64>,
+    gpu: Option<Buffer>,
+}
+
+impl Staging {
+    fn on_host(&mut self, len: usize) -> Result<Region> {
+        if self.host.capacity() < len.div_ceil(8) {
+            self.host = Vec::new();
+            let reserved = self.host.try_reserve_exact(len.div_ceil(8));
+            reserved.map_err(|_| Error::unavailable(format!("out of memory for a batch of {len} bytes")))?;
+        }
+        Ok(Region { address: self.host.as_mut_ptr().cast(), len, place: Place::Host })
+    }
+
+    fn on_gpu(&mut self, stream: &Stream, len: usize) -> Result<Region> {
+        // A buffer that is too small goes before its successor comes.
+        let buffer = match self.gpu.take().filter(|buffer| buffer.len() >= len) {
+            Some(buffer) => buffer,
+            None => Buffer::new(stream, len.max(1))?,
+        };
+        Ok(Region { address: self.gpu.insert(buffer).address(), len, place: Place::Gpu(stream.device()) })
+    }
+}
