@@ -1,22 +1,18 @@
-//! Attention on the CPU.
-//!
-//! A task owns a tile of queries, and vectors run along them. Keys and values are then the packed weights of two
-//! products, and the softmax needs no sums across a vector.
-
-use std::ops::Range;
+//! Attention on the CPU, a band of queries at a time, whose scores never leave the cache.
 
 use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::Sizes;
+use super::product::{Product, multiply, strip_width};
 use crate::Result;
-use crate::cpu::gemm::{self, BAND, Row, TILE};
+use crate::cpu::gemm::BAND;
 use crate::cpu::math::exp;
-use crate::cpu::simd::{load, load_partial, store, store_partial, transpose, zero_square};
+use crate::cpu::simd::{MAX_LANES, load, load_partial, store, store_partial, transpose, zero_square};
 use crate::cpu::{Cpu, SharedSlice};
 
-/// Keys whose scores stay in the L1 cache together. It is whole bands, and whole vectors.
-const KEY_BLOCK: usize = 16 * BAND;
+/// Enough to be worth a task's set-up, and few enough that one head still feeds several threads.
+const QUERIES_PER_TASK: usize = 18 * BAND;
 
 pub struct Operands<'a> {
     pub query: &'a [f32],
@@ -25,12 +21,16 @@ pub struct Operands<'a> {
     pub mask: Option<&'a [f32]>,
 }
 
-/// One task's work.
-struct Tile<'a> {
-    head: usize,
-    queries: Range<usize>,
-    packed_keys: &'a [f32],
-    packed_values: &'a [f32],
+/// One head's right-hand factors: the keys scaled and transposed, and the values.
+///
+/// Each is padded to whole vectors, and cut into strips of columns that are stored one after another.
+struct Factors<'a> {
+    keys: &'a [f32],
+    values: &'a [f32],
+}
+
+fn padded(len: usize) -> usize {
+    len.next_multiple_of(MAX_LANES)
 }
 
 pub fn attend(
@@ -45,160 +45,180 @@ pub fn attend(
         output.fill(0.0);
         return Ok(());
     }
-    let head_len = keys * (depth + value_depth);
-    let mut packed = cpu.scratch(&[batch, head_len])?;
-    cpu.for_each_chunk(&mut packed, head_len, |head, packed| {
-        let (packed_keys, packed_values) = packed.split_at_mut(keys * depth);
-        gemm::pack(packed_keys, depth, |key| &operands.key[(head * keys + key) * depth..][..depth]);
-        pack_values(&operands.value[head * keys * value_depth..], value_depth, packed_values);
+    let keys_len = depth * padded(keys);
+    let head_len = keys_len + keys * padded(value_depth);
+    let mut factors = cpu.scratch(&[batch, head_len])?;
+    cpu.for_each_chunk(&mut factors, head_len, |head, factors| {
+        let (key_strips, value_strips) = factors.split_at_mut(keys_len);
+        dispatch!(cpu.level, simd => {
+            lay_out_keys(simd, sizes, &operands.key[head * keys * depth..], key_strips);
+            lay_out_values(simd, sizes, &operands.value[head * keys * value_depth..], value_strips);
+        });
         Ok(())
     })?;
 
-    let (tiles, output, weights) =
-        (queries.div_ceil(TILE), SharedSlice::new(output), weights.map(SharedSlice::new));
-    cpu.for_each(batch * tiles, |task| {
-        let (head, first) = (task / tiles, task % tiles * TILE);
-        let (packed_keys, packed_values) = packed[head * head_len..][..head_len].split_at(keys * depth);
-        let tile = Tile { head, queries: first..queries.min(first + TILE), packed_keys, packed_values };
-        let part =
-            |width: usize| (head * queries + first) * width..(head * queries + tile.queries.end) * width;
-        // SAFETY: no other task has these queries of this head.
-        let (output, weights) = unsafe {
-            (output.part(part(value_depth)), weights.as_ref().map(|weights| weights.part(part(keys))))
-        };
-
-        let mut rows = cpu.scratch::<Row>(&[keys + depth + value_depth])?;
-        let (scores, rest) = rows.split_at_mut(keys);
-        let (panel, sums) = rest.split_at_mut(depth);
-        dispatch!(cpu.level, simd => {
-            let highest = score(simd, sizes, operands, &tile, panel, scores);
-            let factors = blend(simd, &tile, &highest, scores, sums);
-            write_rows(simd, sums, &factors, output);
-            if let Some(weights) = weights {
-                write_rows(simd, scores, &factors, weights);
-            }
-        });
+    let (output, weights) = (SharedSlice::new(output), weights.map(SharedSlice::new));
+    let cuts = queries.div_ceil(QUERIES_PER_TASK);
+    cpu.for_each(batch * cuts, |task| {
+        let (head, start) = (task / cuts, task % cuts * QUERIES_PER_TASK);
+        let (key_strips, value_strips) = factors[head * head_len..][..head_len].split_at(keys_len);
+        let factors = Factors { keys: key_strips, values: value_strips };
+        let mut band = cpu.scratch(&[BAND, padded(keys) + padded(value_depth)])?;
+        for first in (start..queries.min(start + QUERIES_PER_TASK)).step_by(BAND) {
+            let rows = head * queries + first..head * queries + queries.min(first + BAND);
+            let part = |width: usize| rows.start * width..rows.end * width;
+            let mask_start = head * sizes.mask_strides[0] + first * sizes.mask_strides[1];
+            let rows = Rows {
+                query: &operands.query[part(depth)],
+                mask: operands.mask.map(|mask| &mask[mask_start..]),
+                // SAFETY: no other task has these queries of this head.
+                output: unsafe { output.part(part(value_depth)) },
+                // SAFETY: as above.
+                weights: weights.as_ref().map(|weights| unsafe { weights.part(part(keys)) }),
+            };
+            dispatch!(cpu.level, simd => attend_band(simd, sizes, &factors, rows, &mut band));
+        }
         Ok(())
     })
 }
 
-/// Packs the transpose of each block of values, as [`gemm::pack`] would.
-fn pack_values(values: &[f32], depth: usize, packed: &mut [f32]) {
-    let block_len = (KEY_BLOCK * depth).max(1);
-    for (packed, values) in packed.chunks_mut(block_len).zip(values.chunks(block_len)) {
-        let keys = packed.len() / depth;
-        for (band, packed) in packed.chunks_mut(BAND * keys).enumerate() {
-            let rows = packed.len() / keys;
-            for (column, value) in packed.chunks_exact_mut(rows).zip(values.chunks_exact(depth)) {
-                match <&mut [f32; BAND]>::try_from(&mut *column) {
-                    Ok(column) => column.copy_from_slice(&value[band * BAND..][..BAND]),
-                    Err(_) => column.copy_from_slice(&value[band * BAND..][..rows]),
+#[inline(always)]
+fn lay_out_keys<S: Simd>(simd: S, sizes: &Sizes, keys: &[f32], strips: &mut [f32]) {
+    let (lanes, depth, scale) = (S::f32s::LEN, sizes.depth, sizes.scale());
+    for (index, strip) in strips.chunks_mut(depth * strip_width::<S>()).enumerate() {
+        let width = strip.len() / depth;
+        for column in (0..width).step_by(lanes) {
+            for (group, rows) in strip.chunks_mut(lanes * width).enumerate() {
+                let mut square = zero_square(simd);
+                for (lane, vector) in square[..lanes].iter_mut().enumerate() {
+                    let key = (index * strip_width::<S>() + column + lane).min(sizes.keys - 1);
+                    *vector = load_partial(simd, &keys[key * depth + group * lanes..]) * scale;
+                }
+                let square = transpose::<S>(square);
+                for (row, &vector) in rows.chunks_exact_mut(width).zip(&square) {
+                    store::<S>(vector, &mut row[column..]);
                 }
             }
         }
     }
 }
 
-/// Writes a row of masked scores for each key, and returns each query's highest.
 #[inline(always)]
-fn score<S: Simd>(
-    simd: S,
-    sizes: &Sizes,
-    operands: &Operands,
-    tile: &Tile,
-    panel: &mut [Row],
-    scores: &mut [Row],
-) -> Row {
-    let (depth, count, [head_stride, query_stride, key_stride]) =
-        (sizes.depth, tile.queries.len(), sizes.mask_strides);
-    read_rows(
-        simd,
-        &operands.query[(tile.head * sizes.queries + tile.queries.start) * depth..],
-        depth,
-        count,
-        panel,
-    );
-    let scale = sizes.scale();
-    panel.as_flattened_mut().iter_mut().for_each(|value| *value *= scale);
-
-    let mask = operands.mask.map(|mask| &mask[tile.head * head_stride + tile.queries.start * query_stride..]);
-    let mut highest = [f32::NEG_INFINITY; TILE];
-    let blocks = scores.chunks_mut(KEY_BLOCK).zip(tile.packed_keys.chunks(KEY_BLOCK * depth));
-    for (block, (scores, keys)) in blocks.enumerate() {
-        match mask {
-            None => scores.fill([0.0; TILE]),
-            Some(mask) if key_stride == 0 => {
-                scores.fill(std::array::from_fn(|query| mask[query.min(count - 1) * query_stride]));
-            }
-            Some(mask) => read_rows(simd, &mask[block * KEY_BLOCK..], query_stride, count, scores),
-        }
-        gemm::multiply(simd.level(), keys, panel, scores, count);
-        for row in scores.iter() {
-            for start in (0..TILE).step_by(S::f32s::LEN) {
+fn lay_out_values<S: Simd>(simd: S, sizes: &Sizes, values: &[f32], strips: &mut [f32]) {
+    for (index, strip) in strips.chunks_mut(sizes.keys * strip_width::<S>()).enumerate() {
+        let width = strip.len() / sizes.keys;
+        for (key, row) in strip.chunks_exact_mut(width).enumerate() {
+            let start = key * sizes.value_depth + index * strip_width::<S>();
+            // The padding takes whatever follows. Its sums are never stored.
+            for (vector, row) in row.chunks_exact_mut(S::f32s::LEN).enumerate() {
                 store::<S>(
-                    load(simd, &highest[start..]).max(load(simd, &row[start..])),
-                    &mut highest[start..],
+                    load_partial(simd, values.get(start + vector * S::f32s::LEN..).unwrap_or(&[])),
+                    row,
                 );
             }
         }
     }
-    highest
 }
 
-/// Turns the scores into weights and sums the values by them. Returns the factors that normalise both.
+/// Each tensor's rows for up to [`BAND`] queries.
+struct Rows<'a> {
+    query: &'a [f32],
+    mask: Option<&'a [f32]>,
+    output: &'a mut [f32],
+    weights: Option<&'a mut [f32]>,
+}
+
 #[inline(always)]
-fn blend<S: Simd>(simd: S, tile: &Tile, highest: &Row, scores: &mut [Row], sums: &mut [Row]) -> Row {
-    let mut totals = [0.0; TILE];
-    sums.fill([0.0; TILE]);
-    for (block, weights) in scores.chunks_mut(KEY_BLOCK).enumerate() {
-        for start in (0..tile.queries.len()).step_by(S::f32s::LEN) {
-            let (highest, mut total) = (load(simd, &highest[start..]), S::f32s::splat(simd, 0.0));
-            for row in weights.iter_mut() {
-                let weight = exp(simd, load(simd, &row[start..]) - highest);
-                store::<S>(weight, &mut row[start..]);
-                total += weight;
+fn attend_band<S: Simd>(simd: S, sizes: &Sizes, factors: &Factors, rows: Rows, scratch: &mut [f32]) {
+    let Sizes { keys, depth, value_depth, mask_strides: [_, query_stride, key_stride], .. } = *sizes;
+    let (count, stride) = (rows.query.len() / depth, padded(keys));
+    let (scores, sums) = scratch.split_at_mut(BAND * stride);
+    // A band that is not full repeats its last row.
+    let left = std::array::from_fn(|row| &rows.query[row.min(count - 1) * depth..][..depth]);
+    let ahead = rows.weights.as_deref().unwrap_or_default();
+    multiply(simd.level(), &Product { left, strips: factors.keys, ahead }, scores);
+
+    // Each step goes over all the rows, so that short ones overlap their chains of latency.
+    let (mut highest, mut shares) = ([0.0; BAND], [0.0; BAND]);
+    for (row, scores) in scores.chunks_exact_mut(stride).take(count).enumerate() {
+        let mask = rows.mask.map(|mask| &mask[row * query_stride..]);
+        highest[row] = match mask {
+            Some(mask) if key_stride == 1 => apply_mask(
+                simd,
+                scores,
+                keys,
+                #[inline(always)]
+                |start| load_partial(simd, &mask[start..]),
+            ),
+            _ => {
+                let offset = S::f32s::splat(simd, mask.map_or(0.0, |mask| mask[0]));
+                apply_mask(
+                    simd,
+                    scores,
+                    keys,
+                    #[inline(always)]
+                    |_| offset,
+                )
             }
-            store::<S>(load(simd, &totals[start..]) + total, &mut totals[start..]);
-        }
-        let values = &tile.packed_values[block * KEY_BLOCK * sums.len()..][..weights.len() * sums.len()];
-        gemm::multiply(simd.level(), values, weights, sums, tile.queries.len());
+        };
     }
-    totals.iter_mut().for_each(|total| *total = 1.0 / *total);
-    totals
-}
+    for (row, scores) in scores.chunks_exact_mut(stride).take(count).enumerate() {
+        shares[row] =
+            1.0 / exponentiate(simd, &mut scores[..keys.next_multiple_of(S::f32s::LEN)], highest[row]);
+    }
+    for (row, weights) in rows.weights.unwrap_or_default().chunks_exact_mut(keys).enumerate() {
+        scale(simd, &scores[row * stride..], shares[row], weights);
+    }
 
-/// Transposes `count` rows of `matrix`, which are `stride` apart, into a row for each of their first columns.
-#[inline(always)]
-fn read_rows<S: Simd>(simd: S, matrix: &[f32], stride: usize, count: usize, columns: &mut [Row]) {
-    let lanes = S::f32s::LEN;
-    for start in (0..count).step_by(lanes) {
-        for (group, columns) in columns.chunks_mut(lanes).enumerate() {
-            let mut square = zero_square(simd);
-            for (row, vector) in square[..lanes].iter_mut().enumerate() {
-                *vector =
-                    load_partial(simd, &matrix[(start + row).min(count - 1) * stride + group * lanes..]);
-            }
-            for (column, vector) in columns.iter_mut().zip(transpose::<S>(square)) {
-                store::<S>(vector, &mut column[start..]);
-            }
-        }
+    let left = std::array::from_fn(|row| &scores[row.min(count - 1) * stride..][..keys]);
+    let next_masks = rows.mask.and_then(|mask| mask.get(BAND * query_stride..2 * BAND * query_stride));
+    multiply(
+        simd.level(),
+        &Product { left, strips: factors.values, ahead: next_masks.unwrap_or_default() },
+        sums,
+    );
+    for (row, share) in shares.into_iter().enumerate().take(count) {
+        scale(
+            simd,
+            &sums[row * padded(value_depth)..],
+            share,
+            &mut rows.output[row * value_depth..][..value_depth],
+        );
     }
 }
 
-/// The reverse of [`read_rows`] for a dense matrix, with each row multiplied by its factor.
+/// Adds the mask to the first `len` scores, hides the rest of their last vector, and returns the highest.
 #[inline(always)]
-fn write_rows<S: Simd>(simd: S, columns: &[Row], factors: &Row, matrix: &mut [f32]) {
-    let (lanes, width) = (S::f32s::LEN, columns.len());
-    for (strip, matrix) in matrix.chunks_mut((lanes * width).max(1)).enumerate() {
-        let factors = load(simd, &factors[strip * lanes..]);
-        for first in (0..width).step_by(lanes) {
-            let mut square = zero_square(simd);
-            for (column, vector) in square[..lanes].iter_mut().enumerate() {
-                *vector = load(simd, &columns[(first + column).min(width - 1)][strip * lanes..]) * factors;
-            }
-            for (row, vector) in matrix.chunks_exact_mut(width).zip(transpose::<S>(square)) {
-                store_partial::<S>(vector, &mut row[first..]);
-            }
-        }
+fn apply_mask<S: Simd>(simd: S, scores: &mut [f32], len: usize, mask: impl Fn(usize) -> S::f32s) -> f32 {
+    let (lanes, nothing) = (S::f32s::LEN, S::f32s::splat(simd, f32::NEG_INFINITY));
+    let (whole, rest) = scores.split_at_mut((len - 1) / lanes * lanes);
+    let is_score = S::mask32s::from_bitmask(simd, (1 << (len - whole.len())) - 1);
+    let mut highest = is_score.select(load(simd, rest) + mask(whole.len()), nothing);
+    store::<S>(highest, rest);
+    for (index, scores) in whole.chunks_exact_mut(lanes).enumerate() {
+        let masked = load(simd, scores) + mask(index * lanes);
+        store::<S>(masked, scores);
+        highest = highest.max(masked);
+    }
+    highest.reduce_max()
+}
+
+/// Replaces each score by e to its distance below the highest, and returns their sum.
+#[inline(always)]
+fn exponentiate<S: Simd>(simd: S, scores: &mut [f32], highest: f32) -> f32 {
+    let mut total = S::f32s::splat(simd, 0.0);
+    for scores in scores.chunks_exact_mut(S::f32s::LEN) {
+        let weights = exp(simd, load(simd, scores) - highest);
+        store::<S>(weights, scores);
+        total += weights;
+    }
+    total.reduce_sum()
+}
+
+/// `values` is padded to whole vectors.
+#[inline(always)]
+fn scale<S: Simd>(simd: S, values: &[f32], factor: f32, scaled: &mut [f32]) {
+    for (scaled, values) in scaled.chunks_mut(S::f32s::LEN).zip(values.chunks_exact(S::f32s::LEN)) {
+        store_partial::<S>(load(simd, values) * factor, scaled);
     }
 }

@@ -2,6 +2,7 @@
 
 mod cpu;
 mod cuda;
+mod product;
 
 use super::standalone::Case;
 use super::{Call, Declaration, Dim, Op, Port, Shapes};
