@@ -5,8 +5,10 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import onnx
 import torch
 from mmcv import ops as mmcv
+from onnx import helper
 from torchvision import ops as torchvision
 
 from benches import engines
@@ -40,8 +42,26 @@ ROTATED_HEADS: dict[str, Head] = {
 }
 
 
+def whole_job(limits: Tensors) -> onnx.ModelProto:
+    """The standard op with the least that takes the plugins' inputs to the best boxes and their scores."""
+    nodes = [
+        helper.make_node("Transpose", ["scores"], ["by_class"], perm=[0, 2, 1]),
+        helper.make_node("NonMaxSuppression", ["boxes", "by_class", *limits], ["rows"]),
+        helper.make_node("GatherND", ["by_class", "rows"], ["kept_scores"]),
+        helper.make_node("Shape", ["kept_scores"], ["count"]),
+        helper.make_node("Min", ["count", "keep"], ["best_count"]),
+        helper.make_node("TopK", ["kept_scores", "best_count"], ["best_scores", "best"]),
+        helper.make_node("Gather", ["rows", "best"], ["best_rows"]),
+        helper.make_node("Gather", ["best_rows", "image_and_box"], ["places"], axis=1),
+        helper.make_node("GatherND", ["boxes", "places"], ["best_boxes"]),
+    ]
+    inputs = [graphs.value(name, [None] * 3) for name in ("boxes", "scores")]
+    outputs = [graphs.value(name, None) for name in ("best_boxes", "best_scores")]
+    return graphs.model(nodes, inputs, outputs, limits | {"image_and_box": np.array([0, 2])}, opset=13)
+
+
 def upright_peers(head: Head, threads: int) -> dict[str, Trial]:
-    """The standard op gets its scores already transposed, and is spared merging the classes."""
+    """The standard op alone gets its scores already transposed, and is spared merging the classes."""
     scene, score, iou, keep = head
     boxes, scores = scene.upright()
     limits: Tensors = {
@@ -59,6 +79,7 @@ def upright_peers(head: Head, threads: int) -> dict[str, Trial]:
 
     return {
         "ORT": engines.onnxruntime(standard, inputs, threads),
+        "ORT, whole job": engines.onnxruntime(whole_job(limits), {"boxes": boxes, "scores": scores}, threads),
         "OpenVINO": engines.openvino(standard, inputs, threads),
         "torchvision": timed(lambda: each_image(partial(torchvision.batched_nms, iou_threshold=iou))),
         "mmcv": timed(lambda: each_image(partial(mmcv.batched_nms, nms_cfg={"iou_threshold": iou}))),
@@ -150,7 +171,7 @@ def run(settings: Settings) -> None:
     def table(title: str, *columns: str) -> Table:
         return Table(f"{title} (boxes x classes), {threads} thread(s), ms", columns)
 
-    columns = ["rustops", "ORT", "OpenVINO", "torchvision", "mmcv", "reading the scores"]
+    columns = ["rustops", "ORT", "ORT, whole job", "OpenVINO", "torchvision", "mmcv", "reading the scores"]
     rows = table("TRTBatchedNMS", *columns)
     for label, head in MMDEPLOY_HEADS.items():
         ours = batched("TRTBatchedNMS", *head[0].upright(), head, threads)

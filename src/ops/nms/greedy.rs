@@ -64,6 +64,22 @@ impl<'a, O: Overlap> Kept<'a, O> {
         None
     }
 
+    /// Keeps each candidate that has no rival, until `picks` is full, and returns how many that was.
+    #[inline(always)]
+    fn admit<S: Simd>(&mut self, simd: S, candidates: &[(Pick, Outline)], picks: &mut [Pick]) -> usize {
+        let (mut count, last_chain) = (0, self.chains.len() - 1);
+        for (pick, outline) in candidates {
+            // If there is only one chain, all classes share it.
+            let chain = last_chain.min(pick.class as usize);
+            if count < picks.len() && self.first_rival(simd, chain, outline).is_none() {
+                self.push(chain, outline);
+                picks[count] = *pick;
+                count += 1;
+            }
+        }
+        count
+    }
+
     #[inline(always)]
     pub fn push(&mut self, class: usize, outline: &Outline) {
         let chain = &mut self.chains[class];
@@ -107,6 +123,8 @@ pub fn suppress<O: Overlap>(
 ) -> Result<usize> {
     /// Detectors put a handful of candidates on each object, so the first batch usually fills the output.
     const CANDIDATES_PER_PICK: usize = 8;
+    /// Boxes are fetched ahead of their comparisons, so that the waits for memory overlap.
+    const STAGED: usize = 32;
     if picks.is_empty() {
         return Ok(0);
     }
@@ -117,28 +135,26 @@ pub fn suppress<O: Overlap>(
     seen.fill(0);
     let mut allowed = rules.most_walked(scores.classes);
     let (mut batch, mut count) = (CANDIDATES_PER_PICK * picks.len(), 0);
+    let mut staged = [(Pick::zeroed(), Outline::default()); STAGED];
     while count < picks.len() {
         let keys = ranking.next(batch.min(allowed))?;
         if keys.is_empty() {
             break;
         }
-        dispatch!(cpu.level, simd => for &key in keys {
-            let (index, class) = scores.locate(key);
-            seen[class as usize] += 1;
-            if seen[class as usize] as usize > rules.per_class {
-                continue;
+        for keys in keys.chunks(STAGED) {
+            let mut len = 0;
+            for &key in keys {
+                let (index, class) = scores.locate(key);
+                let outline = overlap.outline(locate(index as usize, class as usize));
+                staged[len] = (Pick { index, class, score: score_of(key) }, outline);
+                seen[class as usize] += 1;
+                len += usize::from(seen[class as usize] as usize <= rules.per_class);
             }
-            let outline = overlap.outline(locate(index as usize, class as usize));
-            let group = if rules.is_class_agnostic { 0 } else { class as usize };
-            if kept.first_rival(simd, group, &outline).is_none() {
-                kept.push(group, &outline);
-                picks[count] = Pick { index, class, score: score_of(key) };
-                count += 1;
-                if count == picks.len() {
-                    break;
-                }
+            count += dispatch!(cpu.level, simd => kept.admit(simd, &staged[..len], &mut picks[count..]));
+            if count == picks.len() {
+                break;
             }
-        });
+        }
         allowed -= keys.len();
         batch *= CANDIDATES_PER_PICK;
     }

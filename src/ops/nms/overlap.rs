@@ -34,7 +34,7 @@ pub trait Overlap: Copy + Sync {
     fn outline(self, coordinates: Coordinates) -> Outline;
 
     /// The IoU of `one` with the boxes of `block` from `lane` on, or `None` if it is plainly 0 for all.
-    /// It is never NaN: a box that is not finite overlaps nothing.
+    /// Where a box is not finite, it is 0 or NaN.
     fn iou<S: Simd>(self, simd: S, one: &Outline, block: &Block, lane: usize) -> Option<S::f32s>;
 }
 
@@ -184,6 +184,5 @@ fn swept_area<S: Simd>(simd: S, from: [S::f32s; 2], to: [S::f32s; 2], [right, to
 
 #[inline(always)]
 fn ratio<S: Simd>(simd: S, touch: S::mask32s, intersection: S::f32s, areas: S::f32s) -> S::f32s {
-    let iou = intersection / (areas - intersection);
-    (touch & iou.simd_gt(0.0)).select(iou, S::f32s::splat(simd, 0.0))
+    touch.select(intersection / (areas - intersection), S::f32s::splat(simd, 0.0))
 }

@@ -139,13 +139,12 @@ impl Best<'_> {
     fn gather<S: Simd>(&mut self, simd: S, scores: &Scores, indices: std::ops::Range<usize>) {
         const GROUP: usize = u64::BITS as usize;
         let (groups, tail) = scores.values[indices.clone()].as_chunks::<GROUP>();
-        let ceiling = if self.range.start == 0 { f32::INFINITY } else { score_of(self.range.start) };
+
         let mut floor = self.floor();
         for (group, values) in groups.iter().enumerate() {
             let mut passing = 0;
             for lane in (0..GROUP).step_by(S::f32s::LEN) {
-                let values = load(simd, &values[lane..]);
-                passing |= (values.simd_ge(floor) & values.simd_le(ceiling)).to_bitmask() << lane;
+                passing |= load(simd, &values[lane..]).simd_ge(floor).to_bitmask() << lane;
             }
             while passing != 0 {
                 self.offer(scores.key(indices.start + group * GROUP + passing.trailing_zeros() as usize));

@@ -123,6 +123,7 @@ impl SoftNms {
         for start in (position - position % S::f32s::LEN..list.len).step_by(S::f32s::LEN) {
             let block = &list.blocks[start / MAX_LANES];
             let overlap = self.overlap.iou(simd, emitted, block, start % MAX_LANES).unwrap_or(zero);
+            let overlap = overlap.simd_gt(zero).select(overlap, zero);
             let weight = match self.decay {
                 Decay::Hard { iou } => overlap.simd_ge(iou).select(zero, one),
                 Decay::Linear { iou } => overlap.simd_ge(iou).select(one - overlap, one),
