@@ -15,12 +15,13 @@ dist: toolchain
 	cargo build --release --locked --workspace
 	install -D -t dist/backends/rustops target/release/libtriton_rustops.so
 	install -D -t dist/lib target/release/librustops_ort.so
+	install -D -t dist/bin target/release/rustops
 	install -C "$(SITE)"/onnxruntime/capi/libonnxruntime.so.* dist/backends/rustops/libonnxruntime.so
 
 demo: dist .deps/triton/.done
 	$(BIN)/python -m demo
 
-test: dist .deps/triton/.done .deps/oldest-ort/.done
+test: dist .deps/triton/.done .deps/oldest-ort/.done .deps/polygraphy/.done
 	cargo test --locked
 	$(BIN)/python -m pytest
 
