@@ -5,6 +5,14 @@ use fearless_simd::prelude::*;
 /// e to the `x`, with a relative error under 4e-7. It is exactly 1 at 0, and 0 below -86.5.
 #[inline(always)]
 pub fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+    const OVERFLOWS: f32 = 89.0;
+    // A selection, unlike `min`, keeps NaN on every instruction set.
+    exp_without_overflow(simd, x.simd_gt(OVERFLOWS).select(S::f32s::splat(simd, OVERFLOWS), x))
+}
+
+/// A quicker [`exp`] for an `x` that is at most 89, as in a softmax.
+#[inline(always)]
+pub fn exp_without_overflow<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     /// Adding 1.5 * 2^23 rounds to a whole number n. The 126 leaves the exponent of 2^(n-1) in the low bits.
     const ROUNDER: f32 = 12_582_912.0 + 126.0;
     /// ln 2 in two parts. The first is so short that its product with n is exact.
@@ -12,10 +20,7 @@ pub fn exp<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     /// Taylor's series, doubled, because 2^n itself overflows just before the result does.
     const SERIES: [f32; 7] = [2.0 / 720.0, 2.0 / 120.0, 2.0 / 24.0, 2.0 / 6.0, 1.0, 2.0, 2.0];
     const UNDERFLOWS: f32 = -86.5;
-    const OVERFLOWS: f32 = 89.0;
 
-    // A selection, unlike `min`, keeps NaN on every instruction set.
-    let x = x.simd_gt(OVERFLOWS).select(S::f32s::splat(simd, OVERFLOWS), x);
     let rounded = x.mul_add(std::f32::consts::LOG2_E, ROUNDER);
     let whole = rounded - ROUNDER;
     let rest = whole.mul_add(-LN_2[1], whole.mul_add(-LN_2[0], x));

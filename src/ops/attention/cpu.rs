@@ -7,12 +7,9 @@ use super::Sizes;
 use super::product::{Product, multiply, strip_width};
 use crate::Result;
 use crate::cpu::gemm::BAND;
-use crate::cpu::math::exp;
+use crate::cpu::math::exp_without_overflow;
 use crate::cpu::simd::{MAX_LANES, load, load_partial, store, store_partial, transpose, zero_square};
 use crate::cpu::{Cpu, SharedSlice};
-
-/// Enough to be worth a task's set-up, and few enough that one head still feeds several threads.
-const QUERIES_PER_TASK: usize = 18 * BAND;
 
 pub struct Operands<'a> {
     pub query: &'a [f32],
@@ -45,26 +42,20 @@ pub fn attend(
         output.fill(0.0);
         return Ok(());
     }
-    let keys_len = depth * padded(keys);
-    let head_len = keys_len + keys * padded(value_depth);
-    let mut factors = cpu.scratch(&[batch, head_len])?;
-    cpu.for_each_chunk(&mut factors, head_len, |head, factors| {
-        let (key_strips, value_strips) = factors.split_at_mut(keys_len);
+    let (output, weights) = (SharedSlice::new(output), weights.map(SharedSlice::new));
+    let task_queries = queries_per_task(sizes, cpu.threads);
+    let cuts = queries.div_ceil(task_queries);
+    cpu.for_each(batch * cuts, |task| {
+        let (head, start) = (task / cuts, task % cuts * task_queries);
+        let mut strips = cpu.scratch(&[depth * padded(keys) + keys * padded(value_depth)])?;
+        let (key_strips, value_strips) = strips.split_at_mut(depth * padded(keys));
         dispatch!(cpu.level, simd => {
             lay_out_keys(simd, sizes, &operands.key[head * keys * depth..], key_strips);
             lay_out_values(simd, sizes, &operands.value[head * keys * value_depth..], value_strips);
         });
-        Ok(())
-    })?;
-
-    let (output, weights) = (SharedSlice::new(output), weights.map(SharedSlice::new));
-    let cuts = queries.div_ceil(QUERIES_PER_TASK);
-    cpu.for_each(batch * cuts, |task| {
-        let (head, start) = (task / cuts, task % cuts * QUERIES_PER_TASK);
-        let (key_strips, value_strips) = factors[head * head_len..][..head_len].split_at(keys_len);
         let factors = Factors { keys: key_strips, values: value_strips };
         let mut band = cpu.scratch(&[BAND, padded(keys) + padded(value_depth)])?;
-        for first in (start..queries.min(start + QUERIES_PER_TASK)).step_by(BAND) {
+        for first in (start..queries.min(start + task_queries)).step_by(BAND) {
             let rows = head * queries + first..head * queries + queries.min(first + BAND);
             let part = |width: usize| rows.start * width..rows.end * width;
             let mask_start = head * sizes.mask_strides[0] + first * sizes.mask_strides[1];
@@ -80,6 +71,14 @@ pub fn attend(
         }
         Ok(())
     })
+}
+
+/// A whole head, unless there are too few heads to keep the threads busy. A cut repeats the laying out.
+fn queries_per_task(sizes: &Sizes, threads: usize) -> usize {
+    /// With fewer, a task would spend over a fifth of its time laying out.
+    const FEWEST: usize = 60;
+    let cuts = if threads == 1 { 1 } else { (4 * threads).div_ceil(sizes.batch) };
+    sizes.queries.div_ceil(cuts).max(FEWEST).next_multiple_of(BAND)
 }
 
 #[inline(always)]
@@ -208,7 +207,7 @@ fn apply_mask<S: Simd>(simd: S, scores: &mut [f32], len: usize, mask: impl Fn(us
 fn exponentiate<S: Simd>(simd: S, scores: &mut [f32], highest: f32) -> f32 {
     let mut total = S::f32s::splat(simd, 0.0);
     for scores in scores.chunks_exact_mut(S::f32s::LEN) {
-        let weights = exp(simd, load(simd, scores) - highest);
+        let weights = exp_without_overflow(simd, load(simd, scores) - highest);
         store::<S>(weights, scores);
         total += weights;
     }
