@@ -1,6 +1,7 @@
 """The NMS family beside every other implementation, on boxes that cluster as a detector's do."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,7 +16,7 @@ from benches import engines
 from benches.timing import Settings, Table, Trial, best_ms, timed
 from harness import detections, graphs
 from harness.detections import Scene, by_class
-from harness.graphs import Array, Tensors
+from harness.graphs import Tensors
 
 FLOAT, LONG, INT = np.float32, np.int64, np.int32
 
@@ -26,7 +27,7 @@ MMDEPLOY_HEADS: dict[str, Head] = {
     "RPN, 4741 x 1, keep 1000": (Scene(4741, 1, 150), 0.0, 0.7, 1000),
     "R-CNN, 1000 x 80, keep 100": (Scene(1000, 80, 20), 0.05, 0.5, 100),
     "RetinaNet, 5000 x 80, keep 100": (Scene(5000, 80, 20, confident=0.3), 0.05, 0.5, 100),
-    "8 images of 5000 x 80": (Scene(5000, 80, 20, images=8, confident=0.3), 0.05, 0.5, 100),
+    "4 images of 5000 x 80": (Scene(5000, 80, 20, images=4, confident=0.3), 0.05, 0.5, 100),
     "100 x 3, keep 100": (Scene(100, 3, 5), 0.05, 0.5, 100),
 }
 YOLO_HEADS: dict[str, Head] = {
@@ -40,6 +41,35 @@ ROTATED_HEADS: dict[str, Head] = {
     "Bird's-eye view, 1000 x 1": (Scene(1000, 1, 60), 0.1, 0.2, 500),
     "100 x 3": (Scene(100, 3, 5), 0.05, 0.1, 100),
 }
+
+
+class Video:
+    """Input buffers that show another image of a scene at each run.
+
+    NMS is mostly branches, and a processor learns those of a repeated image by heart.
+    """
+
+    FRAMES = 16
+    # A slow contender sees fewer frames.
+    SECONDS = 0.1
+
+    def __init__(self, scene: Scene, is_rotated: bool = False) -> None:
+        draw = Scene.draw if is_rotated else Scene.upright
+        drawn = (draw(replace(scene, seed=seed)) for seed in range(self.FRAMES))
+        self.frames = [(boxes, scores, by_class(scores)) for boxes, scores in drawn]
+        self.boxes, self.scores, self.by_class = (array.copy() for array in self.frames[0])
+
+    def best_ms(self, trials: dict[str, Trial]) -> dict[str, float]:
+        return best_ms({name: partial(self._mean_seconds, trial) for name, trial in trials.items()})
+
+    def _mean_seconds(self, trial: Trial) -> float:
+        seconds = []
+        for frame in self.frames:
+            self.boxes[:], self.scores[:], self.by_class[:] = frame
+            seconds.append(trial())
+            if sum(seconds) > self.SECONDS:
+                break
+        return sum(seconds) / len(seconds)
 
 
 def whole_job(limits: Tensors) -> onnx.ModelProto:
@@ -60,16 +90,16 @@ def whole_job(limits: Tensors) -> onnx.ModelProto:
     return graphs.model(nodes, inputs, outputs, limits | {"image_and_box": np.array([0, 2])}, opset=13)
 
 
-def upright_peers(head: Head, threads: int) -> dict[str, Trial]:
+def upright_peers(video: Video, head: Head, threads: int) -> dict[str, Trial]:
     """The standard op alone gets its scores already transposed, and is spared merging the classes."""
-    scene, score, iou, keep = head
-    boxes, scores = scene.upright()
+    _, score, iou, keep = head
+    boxes, scores = video.boxes, video.scores
     limits: Tensors = {
         "keep": np.array([keep]),
         "iou": np.array([iou], FLOAT),
         "score": np.array([score], FLOAT),
     }
-    inputs = {"boxes": boxes, "scores": by_class(scores)} | limits
+    inputs = {"boxes": boxes, "scores": video.by_class} | limits
     standard = graphs.one_node("NonMaxSuppression", inputs, {"rows": (LONG, 2)}, list(limits), domain="")
 
     def each_image(nms: Callable[..., object]) -> None:
@@ -87,62 +117,60 @@ def upright_peers(head: Head, threads: int) -> dict[str, Trial]:
     }
 
 
-def batched(op: str, boxes: Array, scores: Array, head: Head, threads: int) -> Trial:
+def batched(op: str, video: Video, head: Head, threads: int) -> Trial:
     scene, score, iou, keep = head
-    inputs = {"boxes": boxes[:, :, None], "scores": scores}
+    inputs = {"boxes": video.boxes[:, :, None], "scores": video.scores}
     attributes = detections.batched_attributes(scene.classes, score, iou, 5000, keep)
     model = graphs.one_node(op, inputs, {"dets": (FLOAT, 3), "labels": (LONG, 2)}, **attributes)
     return engines.op_library(model, inputs, threads)
 
 
-def efficient(head: Head, threads: int) -> Trial:
-    inputs = dict(zip(["boxes", "scores"], head[0].upright(), strict=True))
+def efficient(video: Video, head: Head, threads: int) -> Trial:
+    inputs = {"boxes": video.boxes, "scores": video.scores}
     outputs = dict(zip(detections.YOLO_OUTPUTS, [(INT, 2), (FLOAT, 3), (FLOAT, 2), (INT, 2)], strict=True))
     model = graphs.one_node("EfficientNMS_TRT", inputs, outputs, **detections.efficient_attributes(*head[1:]))
     return engines.op_library(model, inputs, threads)
 
 
-def rotated(head: Head, threads: int) -> dict[str, Trial]:
-    scene, score, iou, _ = head
-    boxes, scores = scene.draw()
-    inputs = {"boxes": boxes, "scores": by_class(scores)}
+def rotated(video: Video, head: Head, threads: int) -> dict[str, Trial]:
+    _, score, iou, _ = head
+    inputs = {"boxes": video.boxes, "scores": video.by_class}
     model = graphs.one_node(
         "NMSRotated", inputs, {"rows": (LONG, 2)}, iou_threshold=iou, score_threshold=score
     )
 
     def each_class() -> None:
         for own in torch.from_numpy(inputs["scores"][0]):
-            mmcv.nms_rotated(torch.from_numpy(boxes[0])[own > score], own[own > score], iou)
+            mmcv.nms_rotated(torch.from_numpy(video.boxes[0])[own > score], own[own > score], iou)
 
     return {
         "NMSRotated": engines.op_library(model, inputs, threads),
-        "TRTBatchedRotatedNMS": batched("TRTBatchedRotatedNMS", boxes, scores, head, threads),
+        "TRTBatchedRotatedNMS": batched("TRTBatchedRotatedNMS", video, head, threads),
         "mmdeploy": engines.mmdeploy(model, inputs, threads),
         "OpenVINO": engines.openvino(model, inputs, threads),
         "mmcv": timed(each_class),
     }
 
 
-def match(scene: Scene, threads: int) -> dict[str, Trial]:
-    boxes, scores = scene.upright()
+def match(video: Video, threads: int) -> dict[str, Trial]:
     inputs = {
-        "boxes": boxes,
-        "scores": by_class(scores),
+        "boxes": video.boxes,
+        "scores": video.by_class,
         "iou": np.array([0.5], FLOAT),
         "score": np.array([0.05], FLOAT),
     }
     model = graphs.one_node("NMSMatch", inputs, {"rows": (LONG, 2)})
-    dets = [torch.from_numpy(np.column_stack([boxes[0], own])) for own in inputs["scores"][0]]
     return {
         "rustops": engines.op_library(model, inputs, threads),
         "mmdeploy": engines.mmdeploy(model, inputs, threads),
-        "mmcv": timed(lambda: [mmcv.nms_match(own, 0.5) for own in dets]),
+        "mmcv": timed(
+            lambda: [mmcv.nms_match(np.column_stack([video.boxes[0], own]), 0.5) for own in video.by_class[0]]
+        ),
     }
 
 
-def single_class(scene: Scene, soft_method: str | None, threads: int) -> dict[str, Trial]:
-    boxes, scores = scene.upright()
-    inputs = {"boxes": boxes[0], "scores": scores[0, :, 0]}
+def single_class(video: Video, soft_method: str | None, threads: int) -> dict[str, Trial]:
+    inputs = {"boxes": video.boxes[0], "scores": video.by_class[0, 0]}
     tensors = [torch.from_numpy(array) for array in inputs.values()]
     attributes: dict[str, Any] = {"iou_threshold": 0.5, "offset": 0}
     if soft_method is None:
@@ -172,19 +200,27 @@ def run(settings: Settings) -> None:
         return Table(f"{title} (boxes x classes), {threads} thread(s), ms", columns)
 
     columns = ["rustops", "ORT", "ORT, whole job", "OpenVINO", "torchvision", "mmcv", "reading the scores"]
-    rows = table("TRTBatchedNMS", *columns)
-    for label, head in MMDEPLOY_HEADS.items():
-        ours = batched("TRTBatchedNMS", *head[0].upright(), head, threads)
-        rows.row(label, best_ms({"rustops": ours} | upright_peers(head, threads)))
-    rows = table("EfficientNMS_TRT", *columns)
-    for label, head in YOLO_HEADS.items():
-        rows.row(label, best_ms({"rustops": efficient(head, threads)} | upright_peers(head, threads)))
+    plugins: dict[str, tuple[dict[str, Head], Callable[[Video, Head, int], Trial]]] = {
+        "TRTBatchedNMS": (MMDEPLOY_HEADS, partial(batched, "TRTBatchedNMS")),
+        "EfficientNMS_TRT": (YOLO_HEADS, efficient),
+    }
+    for op, (heads, ours) in plugins.items():
+        rows = table(op, *columns)
+        for label, head in heads.items():
+            video = Video(head[0])
+            rows.row(
+                label,
+                video.best_ms({"rustops": ours(video, head, threads)} | upright_peers(video, head, threads)),
+            )
     rows = table("Rotated NMS", "NMSRotated", "TRTBatchedRotatedNMS", "mmdeploy", "OpenVINO", "mmcv")
     for label, head in ROTATED_HEADS.items():
-        rows.row(label, best_ms(rotated(head, threads)))
+        video = Video(head[0], is_rotated=True)
+        rows.row(label, video.best_ms(rotated(video, head, threads)))
     rows = table("Other NMS ops", "rustops", "mmdeploy", "torchvision", "mmcv")
-    rows.row("NMSMatch, 1000 x 20", best_ms(match(Scene(1000, 20, 20), threads)))
+    video = Video(Scene(1000, 20, 20))
+    rows.row("NMSMatch, 1000 x 20", video.best_ms(match(video, threads)))
     for scene in (Scene(100, 1, 5), Scene(5000, 1, 150)):
+        video = Video(scene)
         for method in (None, "linear", "gaussian"):
             name = f"SoftNonMaxSuppression, {method}" if method else "NonMaxSuppression"
-            rows.row(f"{name}, {scene.boxes} x 1", best_ms(single_class(scene, method, threads)))
+            rows.row(f"{name}, {scene.boxes} x 1", video.best_ms(single_class(video, method, threads)))
