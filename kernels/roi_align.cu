@@ -8,6 +8,8 @@
 constexpr int MAX_LEVELS = 8;
 // With more samples than this along a bin, those that miss the map are skipped.
 constexpr float FEW_SAMPLES = 8;
+// With more samples than this for each pixel of the map, a bin's average is lost in f32's rounding.
+constexpr float DWARFING_SAMPLES = 1 << 28;
 constexpr float LOWEST = -0x1.fffffep127f;
 
 struct Level {
@@ -111,6 +113,7 @@ KERNEL(roi_align_pool, Pooling) {
     }
 
     int area = level.height * level.width;
+    if (!p.takes_max && down.samples * across.samples > DWARFING_SAMPLES * area) down.count = 0;
     Floats planes = level.map + ((int)image * p.channels + run.channel) * area;
     float pooled[RUN];
     for (float& value : pooled) value = p.takes_max ? LOWEST : 0;

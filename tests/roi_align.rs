@@ -251,6 +251,20 @@ fn rois_far_larger_than_the_map_skip_only_samples_that_miss() {
 }
 
 #[test]
+fn an_enormous_roi_averages_to_zero_but_keeps_its_maximum() {
+    let boxes = [[0.0, 0.0, 0.0, 4e7, 4e7, 0.0], [1.0, 0.0, 0.0, 1e30, 1e30, 0.0]];
+    for (max, value) in [(false, 0.0), (true, 3.0)] {
+        let mut case = Layer { max, bins: [1, 1], ..PLAIN }.case_with(&boxes);
+        input_mut(&mut case, 0).values_mut::<f32>().fill(3.0);
+        // With a corner on the map, f32 can still place the samples there.
+        for roi in input_mut(&mut case, 1).values_mut::<f32>().chunks_mut(5) {
+            roi[1..3].fill(0.0);
+        }
+        assert_outputs(UPRIGHT, &case, &[Expected { shape: vec![2, 3, 1, 1], values: vec![value; 6] }], 1e-6);
+    }
+}
+
+#[test]
 fn many_rois_no_rois_and_empty_maps() {
     for op in ALL {
         for layer in [

@@ -11,10 +11,11 @@ from harness.graphs import Array
 from harness.sampling import Node, grid_sampler, pixel_centres, proposals, uniform
 
 
-def flow(height: int, width: int, images: int = 1) -> Array:
-    """Each pixel moves by up to two."""
-    moves = uniform(-4, 4, images, height, width, 2) / np.array([width, height], np.float32)
-    return 2 * pixel_centres(height, width) - 1 + moves
+def flow(height: int, width: int, noise: float = 0) -> Array:
+    """Motion that changes by up to 8 pixels across the image, and by `noise` from one pixel to the next."""
+    centres = pixel_centres(height, width)
+    moves = 4 * np.sin(6 * centres[..., ::-1] + 3 * centres) + uniform(-noise, noise, 1, height, width, 2)
+    return 2 * (centres + moves / np.array([width, height], np.float32)) - 1
 
 
 def pasting(boxes: int, height: int, width: int) -> Array:
@@ -50,6 +51,7 @@ def run(settings: Settings) -> None:
         ),
         "warp 64 x 180 x 320": grid_sampler((1, 64, 180, 320), flow(180, 320), padding=1),
         "warp 3 x 720 x 1280": grid_sampler((1, 3, 720, 1280), flow(720, 1280)),
+        "warp 3 x 720 x 1280, noisy": grid_sampler((1, 3, 720, 1280), flow(720, 1280, noise=2)),
         "warp 1 x 32 x 100": grid_sampler((1, 1, 32, 100), flow(32, 100), padding=1),
         "nearest, 64 x 180 x 320": grid_sampler((1, 64, 180, 320), flow(180, 320), mode=1),
         "bicubic, 3 x 360 x 640": grid_sampler((1, 3, 360, 640), flow(360, 640), mode=2, padding=2),

@@ -2,6 +2,7 @@
 
 pub mod bilinear;
 pub mod floats;
+pub mod gather;
 pub mod gemm;
 pub mod math;
 pub mod pixels;

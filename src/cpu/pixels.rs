@@ -1,10 +1,10 @@
 //! Reads the pixels that taps name. A position that is out of range reads zero, so no tap can do harm.
 
-use std::hint::select_unpredictable;
+use std::hint::{assert_unchecked, select_unpredictable};
 
 use fearless_simd::prelude::*;
 
-use super::simd::{MAX_LANES, load_partial, store_partial, transpose, zero_square};
+use super::simd::{MAX_LANES, load_partial, store, store_partial, transpose, zero_square};
 use super::{Cpu, Scratch};
 use crate::Result;
 
@@ -38,7 +38,11 @@ impl<'a, S: Simd, const VECTORS: usize> Pixels<'a, S, VECTORS> {
         let own = self.values.as_ptr().wrapping_add(pixel * self.channels);
         let start = select_unpredictable(pixel < self.count, own, ZEROS.as_ptr());
         // SAFETY: `new` checked that this many values follow each pixel, and that ZEROS has as many.
-        let values = unsafe { std::slice::from_raw_parts(start, VECTORS * lanes) };
+        let values = unsafe {
+            // Or each tap is tested for null.
+            assert_unchecked(!start.is_null());
+            std::slice::from_raw_parts(start, VECTORS * lanes)
+        };
         for (vector, sum) in sums.iter_mut().enumerate() {
             *sum = S::f32s::from_slice(self.simd, &values[vector * lanes..][..lanes]).mul_add(weight, *sum);
         }
@@ -117,10 +121,19 @@ pub fn interleave_run<S: Simd>(simd: S, planes: Planes, count: usize, run: &mut 
         let mut square = zero_square(simd);
         for channel in 0..lanes {
             if channel < channels {
-                square[channel] = load_partial(simd, &values[channel * area + start..]);
+                let values = &values[channel * area + start..];
+                prefetch(values, AHEAD);
+                square[channel] = load_partial(simd, values);
             }
         }
         let square = transpose::<S>(square);
+        if channels == lanes && start + lanes <= count {
+            let run = &mut run[start * lanes..][..lanes * lanes];
+            for pixel in 0..lanes {
+                store::<S>(square[pixel], &mut run[pixel * lanes..]);
+            }
+            continue;
+        }
         for pixel in 0..lanes {
             if start + pixel < count {
                 store_partial::<S>(square[pixel], &mut run[(start + pixel) * channels..]);
@@ -144,17 +157,16 @@ impl Planes<'_> {
     }
 }
 
-/// One value of `plane` for each lane.
+/// How many values ahead to fetch, in a loop over more planes at once than the processor follows by itself.
+pub const AHEAD: usize = 64;
+
+/// Starts to fetch the cache line of `values[index]`, which need not exist.
 #[inline(always)]
-pub fn gather<S: Simd>(simd: S, plane: &[f32], pixels: &[i32; MAX_LANES]) -> S::f32s {
-    let zero = S::f32s::splat(simd, 0.0);
-    let Some(last) = plane.len().min(i32::MAX as usize).checked_sub(1) else { return zero };
-    let pixels: S::u32s = S::i32s::from_slice(simd, &pixels[..S::f32s::LEN]).bitcast();
-    let safe = pixels.min(last as u32);
-    let mut values = zero;
-    for (value, &pixel) in values.as_mut_slice().iter_mut().zip(safe.as_slice()) {
-        // SAFETY: the position is at most `last`.
-        *value = unsafe { *plane.get_unchecked(pixel as usize) };
+pub fn prefetch(values: &[f32], index: usize) {
+    let _address = values.as_ptr().wrapping_add(index);
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: every x86-64 processor has this instruction, and no address makes it fault.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
     }
-    safe.simd_eq(pixels).select(values, zero)
 }

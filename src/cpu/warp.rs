@@ -9,8 +9,9 @@ use bytemuck::Zeroable;
 use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
-use super::pixels::{Pixels, Planes, gather, interleave_run};
-use super::simd::{MAX_LANES, lanes, load, store_partial, transpose, zero_square};
+use super::gather::{Gathers, LEAST_AREA};
+use super::pixels::{AHEAD, Pixels, Planes, interleave_run, prefetch};
+use super::simd::{MAX_LANES, lanes, store_partial, transpose, zero_square};
 use super::taps::Tap;
 use super::{Cpu, SharedSlice};
 use crate::Result;
@@ -19,6 +20,12 @@ pub const MAX_TAPS: usize = 21;
 
 /// Points that one task samples, or pixels that it interleaves: some tens of microseconds of work.
 const RUN: usize = 4096;
+
+/// Points that are located at a time, for up to [`FEW_CHANNELS`]. Their taps stay in the L1 cache.
+const TILE: usize = 256;
+const FEW_CHANNELS: usize = 4;
+
+const MIN_LANES: usize = 4;
 
 /// Interleaved values for each thread at a time, which stay in its L2 cache until they are sampled.
 const CACHED: usize = 1 << 17;
@@ -31,6 +38,22 @@ pub trait Locator: Sync {
     /// Writes the taps of a vector of points from `start` on, counted across all images.
     /// It may return false instead, if they all miss the image.
     fn locate<S: Simd>(&self, simd: S, start: usize, taps: &mut [Tap]) -> bool;
+
+    /// As `locate`, but pushes a pair for each two taps. `taps` is there to work in.
+    #[inline(always)]
+    fn locate_pairs<S: Simd>(
+        &self,
+        simd: S,
+        start: usize,
+        taps: &mut [Tap],
+        gathers: &mut Gathers<S>,
+    ) -> bool {
+        let hits = self.locate(simd, start, taps);
+        if hits {
+            gathers.push_taps(taps);
+        }
+        hits
+    }
 }
 
 /// The input is [images, channels, area], and the output [images, channels, points].
@@ -74,10 +97,11 @@ pub fn warp(
 
 impl<L: Locator> Warp<'_, L> {
     fn repays_interleaving(&self) -> bool {
-        /// What it costs to transpose a vector, counted in reads of a tap.
-        const TRANSPOSE: usize = 4;
+        /// What it costs to transpose a vector, measured in reads of a tap or of a pair.
+        const TRANSPOSE: usize = 6;
         let (Sizes { channels, area, points, .. }, taps) = (self.sizes, self.locator.taps());
-        TRANSPOSE * (area + points) + points * taps < points * taps * channels.min(self.lanes)
+        let gathering = points * taps.div_ceil(2) * channels.min(self.lanes);
+        area < LEAST_AREA || TRANSPOSE * (area + points) + points * taps < gathering
     }
 
     /// A block is a vector's worth of one image's channels.
@@ -102,40 +126,63 @@ impl<L: Locator> Warp<'_, L> {
         Planes { values, area, channels: part.channels.len() }
     }
 
-    /// Writes one channel of a vector of points.
-    #[inline(always)]
-    fn write<S: Simd>(&self, part: &Part, channel: usize, start: usize, values: S::f32s) {
-        let plane = (part.image * self.sizes.channels + part.channels.start + channel) * self.sizes.points;
-        // SAFETY: no other task has these points of this channel.
-        store_partial::<S>(values, unsafe { self.output.part(plane + start..plane + part.points.end) });
+    /// The part's points in each of its channels.
+    #[expect(clippy::mut_from_ref, reason = "parts do not overlap")]
+    fn outputs(&self, part: &Part) -> [&mut [f32]; MAX_LANES] {
+        let mut outputs: [&mut [f32]; MAX_LANES] = Default::default();
+        for (output, channel) in outputs.iter_mut().zip(part.channels.clone()) {
+            let plane = (part.image * self.sizes.channels + channel) * self.sizes.points;
+            // SAFETY: only one task has this part, and it asks once.
+            *output = unsafe { self.output.part(plane + part.points.start..plane + part.points.end) };
+        }
+        outputs
     }
 
     fn gathered(&self, cpu: &Cpu) -> Result<()> {
         let runs = self.sizes.points.div_ceil(RUN);
         cpu.for_each(self.blocks() * runs, |task| {
             let part = self.part(task / runs, task % runs);
-            dispatch!(cpu.level, simd => self.gather_part(simd, &part));
-            Ok(())
+            dispatch!(cpu.level, simd => self.gather_part(simd, cpu, &part))
         })
     }
 
     #[inline(always)]
-    fn gather_part<S: Simd>(&self, simd: S, part: &Part) {
-        let Planes { values, area, channels } = self.planes(part);
+    fn gather_part<S: Simd>(&self, simd: S, cpu: &Cpu, part: &Part) -> Result<()> {
+        let (Planes { values, area, channels }, lanes) = (self.planes(part), S::f32s::LEN);
         let taps = &mut [Tap::zeroed(); MAX_TAPS][..self.locator.taps()];
-        for start in part.points.clone().step_by(S::f32s::LEN) {
-            let hits = self.locator.locate(simd, part.image * self.sizes.points + start, taps);
-            for channel in 0..channels {
-                let mut sum = S::f32s::splat(simd, 0.0);
-                if hits {
-                    let plane = &values[channel * area..][..area];
-                    for tap in &*taps {
-                        sum = gather(simd, plane, &tap.pixels).mul_add(load(simd, &tap.weights), sum);
+        // Many planes are read one after the other, because together they would not stay in cache.
+        let tile = if channels > FEW_CHANNELS { RUN } else { TILE };
+        let pairs = taps.len().div_ceil(2);
+        let mut gathers = Gathers::new(simd, cpu, tile.min(part.points.len()).div_ceil(lanes) * pairs, area)?;
+        let mut hits = [false; RUN / MIN_LANES];
+        let mut outputs = self.outputs(part);
+        for start in (0..part.points.len()).step_by(tile) {
+            let first = part.image * self.sizes.points + part.points.start + start;
+            let hits = &mut hits[..tile.min(part.points.len() - start).div_ceil(lanes)];
+            gathers.clear();
+            for (vector, hit) in hits.iter_mut().enumerate() {
+                *hit = self.locator.locate_pairs(simd, first + vector * lanes, taps, &mut gathers);
+            }
+            // Scattered points that will meet most cache lines of the next plane may as well fetch it in order.
+            let lines = (area / MAX_LANES).div_ceil(hits.len());
+            let is_scattered = channels > FEW_CHANNELS && 2 * self.sizes.points < area;
+            let lines = if is_scattered && lines <= lanes * pairs { lines } else { 0 };
+            for (channel, output) in outputs[..channels].iter_mut().enumerate() {
+                let (plane, mut next) = (&values[channel * area..], area);
+                let mut reader = gathers.read(plane);
+                for (&hit, output) in hits.iter().zip(output[start..].chunks_mut(lanes)) {
+                    for _ in 0..lines {
+                        prefetch(plane, next);
+                        next += MAX_LANES;
                     }
+                    store_partial::<S>(
+                        if hit { reader.sum(pairs) } else { S::f32s::splat(simd, 0.0) },
+                        output,
+                    );
                 }
-                self.write::<S>(part, channel, start, sum);
             }
         }
+        Ok(())
     }
 
     fn interleaved(&self, cpu: &Cpu) -> Result<()> {
@@ -171,9 +218,10 @@ impl<L: Locator> Warp<'_, L> {
         let (lanes, channels) = (S::f32s::LEN, part.channels.len());
         let pixels = Pixels::<S, 1>::new(simd, block, channels, self.sizes.area);
         let taps = &mut [Tap::zeroed(); MAX_TAPS][..self.locator.taps()];
-        for start in part.points.clone().step_by(lanes) {
+        let outputs = self.outputs(part);
+        for start in (0..part.points.len()).step_by(lanes) {
             let mut square = zero_square(simd);
-            if self.locator.locate(simd, part.image * self.sizes.points + start, taps) {
+            if self.locator.locate(simd, part.image * self.sizes.points + part.points.start + start, taps) {
                 for tap in &*taps {
                     for point in 0..lanes {
                         let sum = std::array::from_mut(&mut square[point]);
@@ -184,7 +232,8 @@ impl<L: Locator> Warp<'_, L> {
             }
             for channel in 0..lanes {
                 if channel < channels {
-                    self.write::<S>(part, channel, start, square[channel]);
+                    prefetch(outputs[channel], start + AHEAD);
+                    store_partial::<S>(square[channel], &mut outputs[channel][start..]);
                 }
             }
         }

@@ -5,6 +5,8 @@ use fearless_simd::prelude::*;
 use super::{Geometry, GridSample, Interpolation, Padding};
 use crate::Result;
 use crate::cpu::Cpu;
+use crate::cpu::gather::Gathers;
+use crate::cpu::pixels::prefetch;
 use crate::cpu::simd::{MAX_LANES, load};
 use crate::cpu::taps::{AxisTap, Tap, cubic_weights, load_pairs};
 use crate::cpu::warp::{Locator, warp};
@@ -13,32 +15,64 @@ use crate::cpu::warp::{Locator, warp};
 const FARTHEST: f32 = (1 << 30) as f32;
 
 pub struct Grid<'a> {
-    pub mode: GridSample,
-    pub geometry: Geometry,
-    pub coordinates: &'a [f32],
+    mode: GridSample,
+    geometry: Geometry,
+    axes: [Axis; 3],
+    coordinates: &'a [f32],
+}
+
+/// A grid value `g` lies at `(g + 1) * scale - shift`.
+#[derive(Clone, Copy)]
+struct Axis {
+    size: f32,
+    scale: f32,
+    shift: f32,
+    stride: i32,
 }
 
 /// A grid whose interpolation reads `SPAN` pixels along each axis.
 struct Spanning<'a, const SPAN: usize>(&'a Grid<'a>);
 
-impl Grid<'_> {
+/// A bilinear grid on an image of at least 2 x 2, which is what models use, and can be located faster.
+struct Bilinear<'a>(&'a Grid<'a>);
+
+impl<'a> Grid<'a> {
+    pub fn new(mode: GridSample, geometry: Geometry, coordinates: &'a [f32]) -> Self {
+        let axes = [0, 1, 2].map(|axis| {
+            let size = geometry.extent[axis] as f32;
+            let (scale, shift) =
+                if mode.align_corners { ((size - 1.0) / 2.0, 0.0) } else { (size / 2.0, 0.5) };
+            Axis { size, scale, shift, stride: geometry.extent[..axis].iter().product::<usize>() as i32 }
+        });
+        Self { mode, geometry, axes, coordinates }
+    }
+
     pub fn sample(&self, cpu: &Cpu, input: &[f32], output: &mut [f32]) -> Result<()> {
         let sizes = self.geometry.sizes;
         match self.mode.interpolation {
             Interpolation::Nearest => warp(cpu, sizes, &Spanning::<1>(self), input, output),
+            Interpolation::Linear
+                if !self.geometry.is_volume && self.axes[0].size.min(self.axes[1].size) >= 2.0 =>
+            {
+                warp(cpu, sizes, &Bilinear(self), input, output)
+            }
             Interpolation::Linear => warp(cpu, sizes, &Spanning::<2>(self), input, output),
             Interpolation::Cubic => warp(cpu, sizes, &Spanning::<4>(self), input, output),
         }
     }
 
     #[inline(always)]
+    fn image_points<S: Simd>(&self, simd: S, start: usize) -> [S::f32s; 2] {
+        /// Points are located in bursts, between which the processor stops fetching ahead by itself.
+        const AHEAD: usize = 1024;
+        prefetch(self.coordinates, 2 * start + AHEAD);
+        prefetch(self.coordinates, 2 * start + AHEAD + MAX_LANES);
+        load_pairs(simd, &self.coordinates[2 * start..])
+    }
+
+    #[inline(always)]
     fn to_pixels<S: Simd>(&self, axis: usize, value: S::f32s) -> S::f32s {
-        let size = self.geometry.extent[axis] as f32;
-        let pixels = if self.mode.align_corners {
-            (value + 1.0) * ((size - 1.0) / 2.0)
-        } else {
-            (value + 1.0) * (size / 2.0) - 0.5
-        };
+        let pixels = (value + 1.0) * self.axes[axis].scale - self.axes[axis].shift;
         match self.mode.padding {
             Padding::Zeros => pixels,
             _ => pixels
@@ -49,17 +83,16 @@ impl Grid<'_> {
 
     #[inline(always)]
     fn pad<S: Simd>(&self, axis: usize, coordinate: S::f32s) -> S::f32s {
-        let size = self.geometry.extent[axis] as f32;
+        let Axis { size, scale, shift, .. } = self.axes[axis];
         let folded = match self.mode.padding {
             Padding::Zeros => return coordinate,
             Padding::Border => coordinate,
             Padding::Reflection => {
-                let (edge, length) = if self.mode.align_corners { (0.0, size - 1.0) } else { (-0.5, size) };
                 // Any period will do for a single pixel, which the clamp below finds.
-                let period = 2.0 * length.max(1.0);
-                let distance = (coordinate - edge).abs();
+                let period = (4.0 * scale).max(2.0);
+                let distance = (coordinate + shift).abs();
                 let phase = (distance / period).floor().mul_add(-period, distance);
-                phase.min(-phase + period) + edge
+                phase.min(-phase + period) - shift
             }
         };
         folded.max(0.0).min(size - 1.0)
@@ -67,8 +100,8 @@ impl Grid<'_> {
 
     #[inline(always)]
     fn axis_taps<S: Simd, const SPAN: usize>(&self, axis: usize, coordinate: S::f32s) -> [AxisTap<S>; SPAN] {
-        let (simd, extent) = (coordinate.token(), self.geometry.extent);
-        let size = S::f32s::splat(simd, extent[axis] as f32);
+        let simd = coordinate.token();
+        let size = S::f32s::splat(simd, self.axes[axis].size);
         let padded = self.pad::<S>(axis, coordinate);
         let mut taps = [AxisTap::new(padded.round_ties_even(), size, S::f32s::splat(simd, 1.0)); SPAN];
         if SPAN == 2 {
@@ -80,17 +113,21 @@ impl Grid<'_> {
                 *tap = AxisTap::new(self.pad::<S>(axis, floor + (index as f32 - 1.0)), size, weights[index]);
             }
         }
-        let stride = S::i32s::splat(simd, extent[..axis].iter().product::<usize>() as i32);
+        let stride = S::i32s::splat(simd, if axis == 0 { 1 } else { self.axes[axis].stride });
         for tap in &mut taps {
             *tap = tap.spaced(stride, S::i32s::splat(simd, 0));
         }
         taps
     }
 
-    /// False where no interpolation reaches the input from this coordinate.
+    /// Whether no interpolation reaches the input from these points, as in most of the grid that pastes a mask.
     #[inline(always)]
-    fn is_near<S: Simd>(&self, axis: usize, coordinate: S::f32s) -> S::mask32s {
-        coordinate.simd_gt(-2.0) & coordinate.simd_lt(self.geometry.extent[axis] as f32 + 1.0)
+    fn all_miss<S: Simd>(&self, x: S::f32s, y: S::f32s) -> bool {
+        let is_near = x.simd_gt(-2.0)
+            & x.simd_lt(self.axes[0].size + 1.0)
+            & y.simd_gt(-2.0)
+            & y.simd_lt(self.axes[1].size + 1.0);
+        self.mode.padding == Padding::Zeros && is_near.all_false()
     }
 }
 
@@ -107,13 +144,11 @@ impl<const SPAN: usize> Locator for Spanning<'_, SPAN> {
         let [x, y, z] = if is_volume {
             load_triples(simd, &grid.coordinates[3 * start..])
         } else {
-            let [x, y] = load_pairs(simd, &grid.coordinates[2 * start..]);
+            let [x, y] = grid.image_points(simd, start);
             [x, y, x]
         };
         let (x, y) = (grid.to_pixels::<S>(0, x), grid.to_pixels::<S>(1, y));
-        // Most of the grid that pastes a mask lies outside it.
-        let is_near = grid.is_near::<S>(0, x) & grid.is_near::<S>(1, y);
-        if grid.mode.padding == Padding::Zeros && is_near.all_false() {
+        if grid.all_miss::<S>(x, y) {
             return false;
         }
         let (columns, rows) = (grid.axis_taps::<S, SPAN>(0, x), grid.axis_taps::<S, SPAN>(1, y));
@@ -128,6 +163,44 @@ impl<const SPAN: usize> Locator for Spanning<'_, SPAN> {
             for row in 0..SPAN {
                 write_row(rows[row], columns, &mut taps[row * SPAN..]);
             }
+        }
+        true
+    }
+}
+
+impl Bilinear<'_> {
+    /// The first of two pixels that are both on the axis, and their weights, which fade to zero away from them.
+    #[inline(always)]
+    fn pair<S: Simd>(&self, axis: usize, coordinate: S::f32s) -> (S::i32s, [S::f32s; 2]) {
+        let coordinate = self.0.pad::<S>(axis, coordinate);
+        let first = coordinate.max(0.0).min(self.0.axes[axis].size - 2.0).floor();
+        let past = coordinate - first;
+        (first.to_int(), [(-past.abs() + 1.0).max_precise(0.0), (-(past - 1.0).abs() + 1.0).max_precise(0.0)])
+    }
+}
+
+impl Locator for Bilinear<'_> {
+    #[inline(always)]
+    fn taps(&self) -> usize {
+        4
+    }
+
+    #[inline(always)]
+    fn locate<S: Simd>(&self, simd: S, start: usize, taps: &mut [Tap]) -> bool {
+        Spanning::<2>(self.0).locate(simd, start, taps)
+    }
+
+    #[inline(always)]
+    fn locate_pairs<S: Simd>(&self, simd: S, start: usize, _: &mut [Tap], gathers: &mut Gathers<S>) -> bool {
+        let (grid, [x, y]) = (self.0, self.0.image_points(simd, start));
+        let (x, y) = (grid.to_pixels::<S>(0, x), grid.to_pixels::<S>(1, y));
+        if grid.all_miss::<S>(x, y) {
+            return false;
+        }
+        let ((column, across), (row, down)) = (self.pair::<S>(0, x), self.pair::<S>(1, y));
+        let first = row * grid.axes[1].stride + column;
+        for (first, down) in [(first, down[0]), (first + grid.axes[1].stride, down[1])] {
+            gathers.push_pair(first.bitcast(), [across[0] * down, across[1] * down]);
         }
         true
     }

@@ -105,7 +105,7 @@ impl Op for GridSample {
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let geometry = self.geometry(call)?;
         let (input, grid) = (call.floats(INPUT)?, call.floats(GRID)?);
-        let grid = cpu::Grid { mode: *self, geometry, coordinates: &grid };
+        let grid = cpu::Grid::new(*self, geometry, &grid);
         call.fill_floats(0, None, |output| grid.sample(&call.device, &input, output))
     }
 

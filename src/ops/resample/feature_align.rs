@@ -78,7 +78,7 @@ impl Locator for Boxes<'_> {
 
     #[inline(always)]
     fn locate<S: Simd>(&self, simd: S, start: usize, taps: &mut [Tap]) -> bool {
-        let (own, corners) = taps.split_at_mut(1);
+        let (corners, own) = taps.split_at_mut(4 * self.points);
         let pixel = (start % (self.plane[0] * self.plane[1])) as i32;
         own[0].pixels = std::array::from_fn(|lane| pixel.wrapping_add(lane as i32));
         store::<S>(S::f32s::splat(simd, 1.0), &mut own[0].weights);

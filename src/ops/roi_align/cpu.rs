@@ -5,16 +5,16 @@
 
 use std::ops::Range;
 
-use bytemuck::Zeroable;
 use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::region::Region;
+use super::samples::{Sampler, Source, Steps};
 use super::{Geometry, RoiAlign, bad_image};
 use crate::cpu::floats::Floats;
 use crate::cpu::pixels::{Pixels, Planes, interleave_run};
 use crate::cpu::simd::{MAX_LANES, Square, lanes, load, load_partial, store_partial, transpose};
-use crate::cpu::taps::{Tap, Window};
+use crate::cpu::taps::Window;
 use crate::cpu::{Cpu, SharedSlice};
 use crate::{Result, ensure};
 
@@ -121,15 +121,6 @@ fn bands(rois: &[Roi], longest: usize) -> Vec<Band> {
     bands
 }
 
-/// The samples of a vector of bins along one axis of the RoI: `origin + (first + n + 1/2) * step`, for n < `count`.
-struct Steps<S: Simd> {
-    origin: S::f32s,
-    step: f32,
-    first: S::f32s,
-    count: S::f32s,
-    longest: usize,
-}
-
 impl Pooling<'_> {
     #[inline(always)]
     fn pool_band<S: Simd>(
@@ -156,7 +147,7 @@ impl Pooling<'_> {
             let output = unsafe { self.output.part(start..start + channels.len() * self.bins) };
             // Backwards, so that what the last vector spills into the next channel is overwritten.
             for first_bin in (0..self.bins).step_by(lanes).rev() {
-                let square = transpose::<S>(self.pool_bins(simd, roi, first_bin, window, &pixels));
+                let square = transpose::<S>(self.pool_bins(simd, roi, first_bin, Source { window, pixels }));
                 let samples = roi.region.samples[0] * roi.region.samples[1];
                 let scale = if self.op.takes_max { 1.0 } else { samples.max(1.0).recip() };
                 for channel in 0..lanes {
@@ -173,39 +164,38 @@ impl Pooling<'_> {
 
     /// The sum or the maximum of the samples, for each of a vector of bins.
     #[inline(always)]
-    fn pool_bins<S: Simd>(
-        &self,
-        simd: S,
-        roi: &Roi,
-        first_bin: usize,
-        window: Window,
-        pixels: &Pixels<S, 1>,
-    ) -> Square<S> {
-        let (Region { pivot, cos, sin, .. }, takes_max) = (roi.region, self.op.takes_max);
-        let (down, across) = (self.steps(simd, roi, first_bin, 0), self.steps(simd, roi, first_bin, 1));
-        let in_roi = self.positions_of::<S>(simd, first_bin, 0).simd_lt(self.op.bins[0] as f32);
+    fn pool_bins<S: Simd>(&self, simd: S, roi: &Roi, first_bin: usize, source: Source<S>) -> Square<S> {
+        let (lanes, plane, takes_max) = (S::f32s::LEN, self.geometry.levels[roi.level], self.op.takes_max);
         let mut pooled = [S::f32s::splat(simd, if takes_max { f32::MIN } else { 0.0 }); MAX_LANES];
-        let mut corners = [Tap::zeroed(); 4];
-        for i in 0..down.longest {
-            let v = down.origin + (down.first + (i as f32 + 0.5)) * down.step;
-            for j in 0..across.longest {
-                let u = across.origin + (across.first + (j as f32 + 0.5)) * across.step;
-                let point = [v * cos - u * sin + pivot[0], v * sin + u * cos + pivot[1]];
-                window.write_clamped::<S>(self.geometry.levels[roi.level], point, &mut corners);
-                let mut bins =
-                    (in_roi & down.count.simd_gt(i as f32) & across.count.simd_gt(j as f32)).to_bitmask();
-                while bins != 0 {
-                    let bin = bins.trailing_zeros() as usize % MAX_LANES;
-                    bins &= bins - 1;
-                    let mut sample = [S::f32s::splat(simd, 0.0)];
-                    for corner in &corners {
-                        pixels.add(corner.pixels[bin], corner.weights[bin], &mut sample);
-                    }
-                    pooled[bin] = if takes_max {
-                        sample[0].simd_gt(pooled[bin]).select(sample[0], pooled[bin])
-                    } else {
-                        pooled[bin] + sample[0]
-                    };
+        if !takes_max && roi.region.dwarfs(plane) {
+            return pooled;
+        }
+        let sampler = Sampler { source, region: roi.region, plane, takes_max };
+        let (down, across) = (self.steps(simd, roi, first_bin, 0), self.steps(simd, roi, first_bin, 1));
+        let lane_numbers = S::f32s::from_fn(simd, |lane| lane as f32);
+        let bins = lanes.min(self.bins - first_bin);
+        if across.longest < lanes {
+            // Each lane is a bin.
+            for i in 0..down.longest {
+                let (v, is_live) = (
+                    down.at(S::f32s::splat(simd, i as f32)),
+                    lane_numbers.simd_lt(bins as f32) & down.count.simd_gt(i as f32),
+                );
+                for j in 0..across.longest {
+                    let u = across.at(S::f32s::splat(simd, j as f32));
+                    sampler.add([v, u], is_live & across.count.simd_gt(j as f32), |lane| lane, &mut pooled);
+                }
+            }
+            return pooled;
+        }
+        // Each lane is a sample of one bin, because the map may lie under only a few of them.
+        for bin in 0..bins {
+            let (down, across) = (down.of_bin(bin), across.of_bin(bin));
+            for i in 0..down.longest {
+                let v = down.at(S::f32s::splat(simd, i as f32));
+                for j in (0..across.longest).step_by(lanes) {
+                    let j = lane_numbers + j as f32;
+                    sampler.add([v, across.at(j)], j.simd_lt(across.count), |_| bin, &mut pooled);
                 }
             }
         }
@@ -213,15 +203,10 @@ impl Pooling<'_> {
     }
 
     #[inline(always)]
-    fn positions_of<S: Simd>(&self, simd: S, first_bin: usize, axis: usize) -> S::f32s {
-        load(simd, &self.positions[axis][first_bin..])
-    }
-
-    #[inline(always)]
     fn steps<S: Simd>(&self, simd: S, roi: &Roi, first_bin: usize, axis: usize) -> Steps<S> {
         let (size, samples) = (roi.region.size[axis], roi.region.samples[axis]);
         let bin = size / self.op.bins[axis] as f32;
-        let mut origin = self.positions_of(simd, first_bin, axis) * bin + roi.region.start[axis];
+        let mut origin = load(simd, &self.positions[axis][first_bin..]) * bin + roi.region.start[axis];
         if let Some((gamma, offset)) = self.op.gamma.zip(self.operands.offset) {
             // Offsets come as x, then y.
             origin += load_partial(simd, &offset[(2 * roi.index + 1 - axis) * self.bins + first_bin..])

@@ -3,6 +3,7 @@
 mod cpu;
 mod cuda;
 mod region;
+mod samples;
 
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;

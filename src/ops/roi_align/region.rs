@@ -70,6 +70,13 @@ impl Region {
         Window { start: [rows[0], columns[0]], end: [rows[1], columns[1]] }
     }
 
+    /// Whether so few of a bin's samples can meet `plane` that their average is lost in f32's rounding.
+    pub fn dwarfs(&self, [height, width]: [usize; 2]) -> bool {
+        /// f32 has 24 bits, and at most 16 samples count for a pixel, even on the smallest plane.
+        const SAMPLES_PER_PIXEL: f32 = (1 << 28) as f32;
+        self.samples[0] * self.samples[1] > SAMPLES_PER_PIXEL * (height * width) as f32
+    }
+
     /// For each of the RoI's axes, the stretch in which a sample can meet `plane`.
     pub fn shadow(&self, plane: [usize; 2]) -> [[f32; 2]; 2] {
         let [y, x] = [0, 1].map(|axis| (plane[axis] as f32 - 1.0) / 2.0 - self.pivot[axis]);

@@ -6,8 +6,8 @@ use fearless_simd::prelude::*;
 use super::Axis;
 use crate::Result;
 use crate::cpu::Cpu;
-use crate::cpu::pixels::gather;
-use crate::cpu::simd::{lanes, load, load_partial, store, store_partial};
+use crate::cpu::gather::{Gathers, LEAST_AREA};
+use crate::cpu::simd::{lanes, load, store, store_partial};
 use crate::cpu::taps::{AxisTap, Tap, cubic_weights};
 
 /// Output values that one task writes: some tens of microseconds of work.
@@ -36,11 +36,11 @@ pub fn resize(cpu: &Cpu, axes: [Axis; 2], input: &[f32], output: &mut [f32]) -> 
     }
     let resize = Resize { axes, taps: [rows, columns], input };
     let task_rows = (TASK_VALUES / width).max(FEWEST_ROWS);
-    cpu.for_each_chunk(output, task_rows * width, |task, output| {
-        let mut resized = cpu.scratch(&[4, width.next_multiple_of(lanes)])?;
-        dispatch!(cpu.level, simd => resize.write_rows(simd, task * task_rows, &mut resized, output));
-        Ok(())
-    })
+    cpu.for_each_chunk(
+        output,
+        task_rows * width,
+        |task, output| dispatch!(cpu.level, simd => resize.write_rows(simd, cpu, task * task_rows, output)),
+    )
 }
 
 #[inline(always)]
@@ -63,8 +63,14 @@ fn locate<S: Simd>(simd: S, axis: Axis, taps: &mut [[Tap; 4]]) {
 impl Resize<'_> {
     /// Rows count across all planes. Input row `r` is kept in quarter `r % 4` of `resized`.
     #[inline(always)]
-    fn write_rows<S: Simd>(&self, simd: S, first_row: usize, resized: &mut [f32], output: &mut [f32]) {
-        let ([down, across], lanes, pitch) = (self.axes, S::f32s::LEN, resized.len() / 4);
+    fn write_rows<S: Simd>(&self, simd: S, cpu: &Cpu, first_row: usize, output: &mut [f32]) -> Result<()> {
+        let ([down, across], lanes) = (self.axes, S::f32s::LEN);
+        let pitch = across.output.next_multiple_of(lanes);
+        let resized = &mut *cpu.scratch::<f32>(&[4, pitch])?;
+        let mut gathers = Gathers::new(simd, cpu, 2 * pitch / lanes, across.input)?;
+        for taps in self.taps[1] {
+            gathers.push_taps(taps);
+        }
         let mut kept = [usize::MAX; 4];
         let (mut plane, mut y) = (first_row / down.output, first_row % down.output);
         for start in (0..output.len()).step_by(across.output) {
@@ -73,11 +79,13 @@ impl Resize<'_> {
                 let row = plane * down.input + (tap.pixels[y % lanes] as usize).min(down.input - 1);
                 (slots[index], weights[index]) = (row % 4 * pitch, tap.weights[y % lanes]);
                 if std::mem::replace(&mut kept[row % 4], row) != row {
-                    self.resize_row(
-                        simd,
-                        &self.input[row * across.input..],
-                        &mut resized[slots[index]..][..pitch],
-                    );
+                    let pixels = &self.input[row * across.input..];
+                    // Pixels are read in pairs, even from a single column.
+                    let doubled = [pixels[0]; LEAST_AREA];
+                    let mut reader = gathers.read(if across.input < LEAST_AREA { &doubled } else { pixels });
+                    for resized in resized[slots[index]..][..pitch].chunks_exact_mut(lanes) {
+                        store::<S>(reader.sum(2), resized);
+                    }
                 }
             }
             let rows = slots.map(|slot| &resized[slot..][..pitch]);
@@ -91,30 +99,6 @@ impl Resize<'_> {
             }
             (plane, y) = if y + 1 == down.output { (plane + 1, 0) } else { (plane, y + 1) };
         }
-    }
-
-    #[inline(always)]
-    fn resize_row<S: Simd>(&self, simd: S, row: &[f32], resized: &mut [f32]) {
-        let lanes = S::f32s::LEN;
-        for (taps, resized) in self.taps[1].iter().zip(resized.chunks_exact_mut(lanes)) {
-            let (first, last) = (taps[0].pixels[0], taps[3].pixels[lanes - 1]);
-            let mut sum = S::f32s::splat(simd, 0.0);
-            if first >= 0 && last - first < 2 * lanes as i32 {
-                // Two vectors hold every pixel that is needed, and a shuffle is far cheaper than a gather.
-                let near = row.get(first as usize..).unwrap_or_default();
-                let (low, high) =
-                    (load_partial(simd, near), load_partial(simd, near.get(lanes..).unwrap_or_default()));
-                for tap in taps {
-                    let lane = S::i32s::from_slice(simd, &tap.pixels[..lanes]) - first;
-                    let bytes = (lane * 0x0404_0404 + 0x0302_0100).to_bytes();
-                    sum = low.concat_swizzle_dyn(high, bytes).mul_add(load(simd, &tap.weights), sum);
-                }
-            } else {
-                for tap in taps {
-                    sum = gather(simd, row, &tap.pixels).mul_add(load(simd, &tap.weights), sum);
-                }
-            }
-            store::<S>(sum, resized);
-        }
+        Ok(())
     }
 }
