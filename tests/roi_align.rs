@@ -323,6 +323,27 @@ fn pyramids_follow_pytorch_and_not_the_plugins() {
     }
 }
 
+/// mmdeploy's exporter swaps the two sizes.
+#[test]
+fn a_pyramid_with_unequal_output_sizes_warns() {
+    // Whether a log line is wanted is cached for the whole process, where other tests race to decide it.
+    if let Some(mut alone) = common::rerun("a_pyramid_with_unequal_output_sizes_warns") {
+        let run = alone.output().unwrap();
+        return assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stdout));
+    }
+    let log_of = |op, bins| {
+        let log = tempfile::NamedTempFile::new().unwrap();
+        let subscriber = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
+        let layer = Layer { op, bins, ..PLAIN };
+        tracing::subscriber::with_default(subscriber, || layer.check(&layer.case()));
+        std::fs::read_to_string(log).unwrap()
+    };
+    for op in [PYRAMID, ROTATED_PYRAMID] {
+        assert!(log_of(op, [2, 5]).contains("swaps output_height and output_width"));
+        assert_eq!(log_of(op, [3, 3]), "");
+    }
+}
+
 #[test]
 fn a_roi_on_the_boundary_of_two_levels_takes_the_coarser() {
     let layer = Layer { op: PYRAMID, ..PLAIN };

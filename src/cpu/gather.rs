@@ -3,8 +3,7 @@
 use bytemuck::{Pod, Zeroable};
 use fearless_simd::prelude::*;
 
-use super::pixels::prefetch;
-use super::simd::{MAX_LANES, load, store};
+use super::simd::{MAX_LANES, load, prefetch, store};
 use super::taps::Tap;
 use super::{Cpu, Scratch};
 use crate::Result;

@@ -4,7 +4,7 @@ use std::hint::{assert_unchecked, select_unpredictable};
 
 use fearless_simd::prelude::*;
 
-use super::simd::{MAX_LANES, load_partial, store, store_partial, transpose, zero_square};
+use super::simd::{MAX_LANES, store_partial};
 use super::{Cpu, Scratch};
 use crate::Result;
 
@@ -109,64 +109,4 @@ pub fn with_slack<'a>(cpu: &Cpu<'a>, values: &[f32], channels: usize) -> Result<
     let mut longer = cpu.scratch(&[values.len() + MAX_LANES])?;
     longer[..values.len()].copy_from_slice(values);
     Ok(Some(longer))
-}
-
-/// Copies a run of pixels from planes that start `area` apart into the channels-last `run`.
-/// Up to a vector past the run's `count` pixels is overwritten, where `run` is that long.
-#[inline(always)]
-pub fn interleave_run<S: Simd>(simd: S, planes: Planes, count: usize, run: &mut [f32]) {
-    let (lanes, Planes { values, area, channels }) = (S::f32s::LEN, planes);
-    assert!(channels <= lanes);
-    for start in (0..count).step_by(lanes) {
-        let mut square = zero_square(simd);
-        for channel in 0..lanes {
-            if channel < channels {
-                let values = &values[channel * area + start..];
-                prefetch(values, AHEAD);
-                square[channel] = load_partial(simd, values);
-            }
-        }
-        let square = transpose::<S>(square);
-        if channels == lanes && start + lanes <= count {
-            let run = &mut run[start * lanes..][..lanes * lanes];
-            for pixel in 0..lanes {
-                store::<S>(square[pixel], &mut run[pixel * lanes..]);
-            }
-            continue;
-        }
-        for pixel in 0..lanes {
-            if start + pixel < count {
-                store_partial::<S>(square[pixel], &mut run[(start + pixel) * channels..]);
-            }
-        }
-    }
-}
-
-/// A vector's worth of planes at most, from some pixel of the first one on.
-#[derive(Clone, Copy)]
-pub struct Planes<'a> {
-    pub values: &'a [f32],
-    pub area: usize,
-    pub channels: usize,
-}
-
-impl Planes<'_> {
-    #[inline(always)]
-    pub fn skip(self, pixels: usize) -> Self {
-        Self { values: &self.values[pixels..], ..self }
-    }
-}
-
-/// How many values ahead to fetch, in a loop over more planes at once than the processor follows by itself.
-pub const AHEAD: usize = 64;
-
-/// Starts to fetch the cache line of `values[index]`, which need not exist.
-#[inline(always)]
-pub fn prefetch(values: &[f32], index: usize) {
-    let _address = values.as_ptr().wrapping_add(index);
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: every x86-64 processor has this instruction, and no address makes it fault.
-    unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T0 }>(_address.cast());
-    }
 }

@@ -5,7 +5,9 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
-use super::simd::{MAX_LANES, for_each_lane, load_partial, prefetch, square_from, store_partial, transpose};
+use super::simd::{
+    MAX_LANES, for_each_lane, load_partial, prefetch, square_from, store, store_partial, transpose,
+};
 use crate::{Result, ensure};
 
 /// Values ahead to fetch in each plane. The processor's own prefetcher loses track of so many streams.
@@ -73,39 +75,67 @@ pub fn interleave(level: Level, frame: Frame, channels: usize, source: &[f32], b
 
 #[inline(always)]
 fn interleave_rows<S: Simd>(simd: S, frame: Frame, channels: usize, source: &[f32], block: &mut [f32]) {
-    let (lanes, Frame { height, width }) = (S::f32s::LEN, frame);
-    assert!((1..=lanes).contains(&channels));
+    let Frame { height, width } = frame;
+    let planes = Planes { values: source, area: height * width, channels };
     block[..frame.position(0, 0) * channels].fill(0.0);
     for y in 0..height {
-        // Loads and stores may run past the row. What they spill is overwritten by the next.
-        for x in (0..width).step_by(lanes) {
-            let start = y * width + x;
-            let square = square_from::<S>(
-                simd,
-                #[inline(always)]
-                |channel| {
-                    // Spare lanes repeat the last channel, which saves a branch.
-                    let start = channel.min(channels - 1) * height * width + start;
-                    prefetch(source, start + PREFETCH_DISTANCE);
-                    load_partial(simd, &source[start..])
-                },
-            );
-            let square = transpose::<S>(square);
-            for_each_lane::<S>(
-                #[inline(always)]
-                |pixel| {
-                    if x + pixel < width {
-                        store_partial::<S>(
-                            square[pixel],
-                            &mut block[frame.position(y, x + pixel) * channels..],
-                        );
-                    }
-                },
-            );
-        }
+        // What a row spills is overwritten by the next.
+        interleave_run(simd, planes.skip(y * width), width, &mut block[frame.position(y, 0) * channels..]);
         store_partial::<S>(S::f32s::splat(simd, 0.0), &mut block[frame.position(y, width) * channels..]);
     }
     block[frame.void() * channels..].fill(0.0);
+}
+
+/// A vector's worth of planes at most, from some pixel of the first one on.
+#[derive(Clone, Copy)]
+pub struct Planes<'a> {
+    pub values: &'a [f32],
+    pub area: usize,
+    pub channels: usize,
+}
+
+impl Planes<'_> {
+    #[inline(always)]
+    pub fn skip(self, pixels: usize) -> Self {
+        Self { values: &self.values[pixels..], ..self }
+    }
+}
+
+/// Copies `count` pixels of `planes` into the channels-last `run`.
+/// Up to a vector after them is overwritten, where `run` is that long.
+#[inline(always)]
+pub fn interleave_run<S: Simd>(simd: S, planes: Planes, count: usize, run: &mut [f32]) {
+    let (lanes, Planes { values, area, channels }) = (S::f32s::LEN, planes);
+    assert!((1..=lanes).contains(&channels));
+    for first in (0..count).step_by(lanes) {
+        let square = square_from::<S>(
+            simd,
+            #[inline(always)]
+            |channel| {
+                // Spare lanes repeat the last channel, which saves a branch.
+                let start = channel.min(channels - 1) * area + first;
+                prefetch(values, start + PREFETCH_DISTANCE);
+                load_partial(simd, &values[start..])
+            },
+        );
+        let square = transpose::<S>(square);
+        if channels == lanes && first + lanes <= count {
+            let run = &mut run[first * lanes..][..lanes * lanes];
+            for_each_lane::<S>(
+                #[inline(always)]
+                |pixel| store::<S>(square[pixel], &mut run[pixel * lanes..]),
+            );
+            continue;
+        }
+        for_each_lane::<S>(
+            #[inline(always)]
+            |pixel| {
+                if first + pixel < count {
+                    store_partial::<S>(square[pixel], &mut run[(first + pixel) * channels..]);
+                }
+            },
+        );
+    }
 }
 
 /// Planes that [`interleave`] wrote.

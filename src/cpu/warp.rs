@@ -10,8 +10,9 @@ use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::gather::{Gathers, LEAST_AREA};
-use super::pixels::{AHEAD, Pixels, Planes, interleave_run, prefetch};
-use super::simd::{MAX_LANES, lanes, store_partial, transpose, zero_square};
+use super::pixels::Pixels;
+use super::planes::{Planes, interleave_run};
+use super::simd::{MAX_LANES, lanes, prefetch, store_partial, transpose, zero_square};
 use super::taps::Tap;
 use super::{Cpu, SharedSlice};
 use crate::Result;
@@ -24,6 +25,9 @@ const RUN: usize = 4096;
 /// Points that are located at a time, for up to [`FEW_CHANNELS`]. Their taps stay in the L1 cache.
 const TILE: usize = 256;
 const FEW_CHANNELS: usize = 4;
+
+/// Output values to fetch ahead. There are more channels to write than the processor follows by itself.
+const AHEAD: usize = 64;
 
 const MIN_LANES: usize = 4;
 

@@ -6,8 +6,8 @@ use super::{Geometry, GridSample, Interpolation, Padding};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::gather::Gathers;
-use crate::cpu::pixels::prefetch;
-use crate::cpu::simd::{MAX_LANES, load};
+
+use crate::cpu::simd::{MAX_LANES, load, prefetch};
 use crate::cpu::taps::{AxisTap, Tap, cubic_weights, load_pairs};
 use crate::cpu::warp::{Locator, warp};
 
