@@ -1,0 +1,142 @@
+//! What a model takes, gives and needs.
+
+use std::path::Path;
+
+use rustops::Result;
+use rustops::graph::nodes::{all_nodes, count_ops};
+use rustops::graph::onnx::Node;
+use rustops::graph::{Extent, OnnxFile, Signature, Value};
+use rustops::ops::{self, Attributes};
+use rustops::runtime::OpUse;
+use serde::Serialize;
+use serde_json::{Value as Json, json};
+
+use crate::cli::engine::Libraries;
+use crate::cli::graphs::{label, opset, qualified};
+use crate::cli::output::{Report, counted, one_line, table};
+
+#[derive(Serialize)]
+pub struct Findings {
+    opset: Option<i64>,
+    nodes: usize,
+    inputs: Vec<Port>,
+    outputs: Vec<Port>,
+    can_batch: bool,
+    batching_obstacle: Option<String>,
+    custom_ops: Vec<CustomOp>,
+    missing_ops: Vec<String>,
+    /// Whatever else stops the model from loading.
+    faults: Vec<String>,
+}
+
+#[derive(Serialize)]
+struct Port {
+    name: String,
+    dtype: Option<String>,
+    /// Each axis is a size, a name or null.
+    shape: Option<Vec<Json>>,
+    #[serde(skip)]
+    shape_text: String,
+}
+
+#[derive(Serialize)]
+struct CustomOp {
+    op: String,
+    nodes: usize,
+    runs_on: &'static str,
+}
+
+pub fn inspect(path: &Path, libraries: &Libraries) -> Result<Findings> {
+    let file = OnnxFile::read(path)?;
+    let (engine, signature) = (libraries.engine()?, Signature::of(&file.model));
+    let not_built_in = engine.runtime.missing_ops(&file, &[])?;
+    let loaded = engine.load(file.clone());
+    // If asking fails too, a library does not load, and the first error says why.
+    let missing = match &loaded {
+        Ok(_) => Vec::new(),
+        Err(error) => {
+            engine.runtime.missing_ops(&file, &engine.options.op_libraries).map_err(|_| error.clone())?
+        }
+    };
+
+    let custom_ops = count_ops(&file.model).into_iter().filter_map(|((domain, name), nodes)| {
+        let is_in = |list: &[OpUse]| list.iter().any(|op| op.domain == domain && op.name == name);
+        let runs_on = match ops::find(domain, name) {
+            Some(op) if op.has_cuda() => "rustops: CPU and CUDA",
+            Some(_) => "rustops: CPU only",
+            None if is_in(&missing) => "missing",
+            None if is_in(&not_built_in) => "op library",
+            None if matches!(domain, "" | "ai.onnx" | "ai.onnx.ml") => return None,
+            None => "ONNX Runtime",
+        };
+        Some(CustomOp { op: qualified(domain, name), nodes, runs_on })
+    });
+    let nodes = all_nodes(&file.model);
+    let mut faults: Vec<_> = nodes.iter().filter_map(|node| attribute_fault(node)).collect();
+    if faults.is_empty() && missing.is_empty() {
+        faults.extend(loaded.err().map(|error| error.message));
+    }
+    Ok(Findings {
+        opset: opset(&file.model),
+        nodes: nodes.len(),
+        inputs: signature.required_inputs().map(Port::of).collect(),
+        outputs: signature.outputs.iter().map(Port::of).collect(),
+        can_batch: signature.batching_obstacle().is_none(),
+        batching_obstacle: signature.batching_obstacle(),
+        custom_ops: custom_ops.collect(),
+        missing_ops: missing.iter().map(|op| qualified(&op.domain, &op.name)).collect(),
+        faults,
+    })
+}
+
+/// Loading stops at the first such node. This finds them all.
+fn attribute_fault(node: &Node) -> Option<String> {
+    let op = ops::find(node.domain(), node.op_type())?;
+    let is_complete = node.attribute.iter().all(|attribute| !attribute.has_ref_attr_name());
+    let error = (op.build)(&Attributes(&|name| node.get(name))).err().filter(|_| is_complete)?;
+    Some(format!("{} node '{}': {error}", node.op_type(), label(node)))
+}
+
+impl Port {
+    fn of(value: &Value) -> Self {
+        let axis = |extent: &Extent| match extent {
+            Extent::Fixed(size) => json!(size),
+            Extent::Named(name) => json!(name),
+            Extent::Unknown => Json::Null,
+        };
+        Self {
+            name: value.name.clone(),
+            dtype: value.dtype.map(|dtype| dtype.to_string()),
+            shape: value.dims.as_ref().map(|dims| dims.iter().map(axis).collect()),
+            shape_text: value.shape_text(),
+        }
+    }
+
+    fn cells(&self) -> [String; 3] {
+        [self.name.clone(), self.dtype.clone().unwrap_or("not a tensor".to_owned()), self.shape_text.clone()]
+    }
+}
+
+impl Report for Findings {
+    fn print(&self) {
+        let opset = self.opset.map(|opset| format!(", opset {opset}")).unwrap_or_default();
+        println!("{}{opset}\n", counted(self.nodes, "node"));
+        table("Inputs", self.inputs.iter().map(Port::cells));
+        table("Outputs", self.outputs.iter().map(Port::cells));
+        let row = |op: &CustomOp| [op.op.clone(), counted(op.nodes, "node"), op.runs_on.to_owned()];
+        table("Custom ops", self.custom_ops.iter().map(row));
+        match &self.batching_obstacle {
+            None => println!("It can batch."),
+            Some(reason) => println!("It cannot batch, since {}.", one_line(reason)),
+        }
+        if !self.missing_ops.is_empty() {
+            let missing = one_line(self.missing_ops.join(", "));
+            println!("Missing ops: {missing}. Name a library that defines them with --op-library.");
+        }
+        self.faults.iter().for_each(|fault| println!("It does not load: {}", one_line(fault)));
+    }
+
+    fn found_problem(&self) -> bool {
+        !(self.missing_ops.is_empty() && self.faults.is_empty())
+    }
+}
