@@ -14,10 +14,14 @@ pub const LEAST_AREA: usize = 2;
 /// Pixels to fetch ahead: about as many as are read in the time that memory takes to answer.
 const AHEAD: usize = 512;
 
+/// Says that the points run along a row, so that two vectors hold all of their pixels.
+const RUN: u32 = 1 << 31;
+
 /// Two adjacent pixels for each point of a vector.
 #[derive(Clone, Copy)]
 #[repr(C, align(64))]
 struct Pair {
+    /// Lane 0 may carry the [`RUN`] flag.
     firsts: [u32; MAX_LANES],
     weights: [[f32; MAX_LANES]; 2],
 }
@@ -54,7 +58,12 @@ impl<'a, S: Simd> Gathers<'a, S> {
     #[inline(always)]
     pub fn push_pair(&mut self, first: S::u32s, weights: [S::f32s; 2]) {
         let pair = &mut self.pairs[self.len];
-        first.min((self.area - 2) as u32).store_slice(&mut pair.firsts[..S::f32s::LEN]);
+        let first = first.min((self.area - 2) as u32);
+        first.store_slice(&mut pair.firsts[..S::f32s::LEN]);
+        let start = first.as_slice()[0];
+        if (first - start).simd_le(2 * S::f32s::LEN as u32 - 2).all_true() {
+            pair.firsts[0] = start | RUN;
+        }
         store::<S>(weights[0], &mut pair.weights[0]);
         store::<S>(weights[1], &mut pair.weights[1]);
         self.len += 1;
@@ -102,7 +111,7 @@ impl<S: Simd> Reader<'_, S> {
         (pairs, self.pairs) = self.pairs.split_at(count);
         // Points mostly run along a row, so the last pair's row is the one that is not yet in cache.
         if let Some(last) = pairs.last() {
-            prefetch(self.plane, last.firsts[0] as usize + AHEAD);
+            prefetch(self.plane, last.firsts[1] as usize + AHEAD);
         }
         let mut sums = [S::f32s::splat(self.simd, 0.0); 2];
         for pair in pairs {
@@ -119,16 +128,12 @@ impl<S: Simd> Reader<'_, S> {
         sums[0] + sums[1]
     }
 
-    /// Where the points run along a row, two vectors hold every pixel, and a shuffle is far cheaper than a gather.
+    /// A shuffle is far cheaper than a gather.
     #[inline(always)]
     fn shuffled(&self, pair: &Pair) -> Option<[S::f32s; 2]> {
-        let (simd, lanes, start) = (self.simd, S::f32s::LEN, pair.firsts[0]);
-
-        let steps = S::u32s::from_slice(simd, &pair.firsts[..lanes]) - start;
-        if steps.simd_gt(2 * lanes as u32 - 2).any_true() {
-            return None;
-        }
+        let (simd, lanes, start) = (self.simd, S::f32s::LEN, pair.firsts[0].checked_sub(RUN)?);
         let near = self.plane.get(start as usize..start as usize + 2 * lanes)?;
+        let steps = (S::u32s::from_slice(simd, &pair.firsts[..lanes]) & !RUN) - start;
         let (low, high, bytes) =
             (load(simd, near), load(simd, &near[lanes..]), steps * 0x0404_0404 + 0x0302_0100);
         Some([
@@ -142,9 +147,9 @@ impl<S: Simd> Reader<'_, S> {
         let half = S::f32s::LEN / 2;
         let mut halves = [S::f64s::splat(self.simd, 0.0); 2];
         for lane in 0..2 * half {
+            let first = if lane == 0 { pair.firsts[0] & !RUN } else { pair.firsts[lane] };
             // SAFETY: `push_pair` kept both pixels inside the plane.
-            let both =
-                unsafe { self.plane.as_ptr().add(pair.firsts[lane] as usize).cast::<f64>().read_unaligned() };
+            let both = unsafe { self.plane.as_ptr().add(first as usize).cast::<f64>().read_unaligned() };
             halves[lane / half].as_mut_slice()[lane % half] = both;
         }
         halves[0].bitcast::<S::f32s>().deinterleave(halves[1].bitcast::<S::f32s>()).into()
