@@ -54,7 +54,7 @@ class Layer:
 
     def standard(self, tensors: Tensors, **options: Any) -> onnx.ModelProto:
         """Needs a bias if there is a mask."""
-        ordered = {
+        ordered: Tensors = {
             name: tensors[name] for name in ("input", "weight", "offset", "bias", "mask") if name in tensors
         }
         return self._model("DeformConv", ordered, offset_group=self.deform_groups, **self._conv() | options)

@@ -51,6 +51,14 @@ def one_node(
     return model([node], fed, results, {name: inputs[name] for name in constants}, opset)
 
 
+def unary(
+    op: str, dims: Dims | None, dtype: DTypeLike = np.float32, domain: str = "", opset: int = 13
+) -> onnx.ModelProto:
+    """y = op(x), both of this shape."""
+    node = helper.make_node(op, ["x"], ["y"], domain=domain)
+    return model([node], [value("x", dims, dtype)], [value("y", dims, dtype)], opset=opset)
+
+
 def feed(inputs: Tensors, constants: Sequence[str] = ()) -> Tensors:
     """The inputs that a request must bring."""
     return {name: array for name, array in inputs.items() if name and name not in constants}

@@ -31,3 +31,16 @@ def parameters(**values: object) -> str:
         f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'
         for key, value in values.items()
     )
+
+
+def port(side: str, name: str, dtype: str, dims: list[int], extra: str = "") -> str:
+    """An `input` or `output` entry."""
+    return f'\n{side} {{ name: "{name}" data_type: TYPE_{dtype} dims: {dims} {extra} }}\n'
+
+
+def full_batches(rows: int) -> str:
+    """One instance, which waits for a batch of exactly this many rows."""
+    return f"""max_batch_size: {rows}
+        dynamic_batching {{ preferred_batch_size: {rows} max_queue_delay_microseconds: 20000000 }}
+        instance_group {{ count: 1 kind: KIND_CPU }}
+    """

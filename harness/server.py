@@ -5,15 +5,19 @@ import socket
 import subprocess
 import tempfile
 import time
-from collections.abc import Sequence
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack, closing, suppress
+from functools import partial
 from pathlib import Path
 from typing import Any, Self
 
 import onnx
+from tritonclient.utils import InferenceServerException
 
 from harness import paths, repository
 from harness.client import Client
+from harness.graphs import Tensors
 
 START_SECONDS = 300
 STOP_SECONDS = 60
@@ -85,6 +89,24 @@ class Server:
         repository.add(self.repository, name, model, config)
         self.http.raw.load_model(name)
         return name
+
+    def together(self, calls: Sequence[Callable[[Client], Any]], protocol: str = "grpc") -> list[Any]:
+        """Makes the calls at once, each with its own client. One that is refused gives its exception."""
+
+        def attempt(call: Callable[[Client], Any]) -> Any:
+            with closing((client := self.client(protocol)).raw):
+                try:
+                    return call(client)
+                except InferenceServerException as refusal:
+                    return refusal
+
+        with ThreadPoolExecutor(len(calls)) as pool:
+            return list(pool.map(attempt, calls))
+
+    def infer_together(self, model: str, requests: Sequence[Tensors], protocol: str = "grpc") -> list[Any]:
+        return self.together(
+            [partial(Client.infer, model=model, inputs=inputs) for inputs in requests], protocol
+        )
 
     def config(self, name: str) -> dict[str, Any]:
         return dict(self.http.raw.get_model_config(name))

@@ -26,6 +26,8 @@ pub struct Feed {
     pub rank: usize,
     pub layout: Layout,
     pub optional: bool,
+    /// Triton gives a string correlation id in a buffer of the longest that it allows.
+    pub is_padded: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -65,7 +67,10 @@ impl Contract {
         let mut feeds: Vec<_> =
             config.input.iter().map(|port| checker.client_feed(port)).collect::<Result<_>>()?;
         for input in config.controls() {
-            feeds.push(checker.feed(&input.name, input.control[0].data_type(), &[1])?);
+            feeds.push(Feed {
+                is_padded: true,
+                ..checker.feed(&input.name, input.control[0].data_type(), &[1])?
+            });
         }
         for state in config.states() {
             feeds.push(checker.feed(&state.input_name, &state.data_type, &state.dims.0)?);
@@ -143,7 +148,14 @@ impl Checker<'_> {
             value.dims.as_deref().is_none_or(|dims| matches!(dims, [Extent::Named(_) | Extent::Unknown]));
         ensure!(is_flat, "ragged input '{name}' must be [-1] in the graph, not {}", value.shape_text());
         let rank = self.with_batch(port.graph_dims()).len();
-        Ok(Feed { name: c_text(name), dtype, rank, layout: Layout::Ragged, optional: port.optional })
+        Ok(Feed {
+            name: c_text(name),
+            dtype,
+            rank,
+            layout: Layout::Ragged,
+            optional: port.optional,
+            is_padded: false,
+        })
     }
 
     fn feed(&self, name: &str, data_type: &str, dims: &[i64]) -> Result<Feed> {
@@ -151,7 +163,14 @@ impl Checker<'_> {
         self.check_dims("input", value, dims)?;
         let layout =
             if value.dims.as_ref().is_some_and(Vec::is_empty) { Layout::Scalar } else { Layout::Rows };
-        Ok(Feed { name: c_text(name), dtype, rank: self.with_batch(dims).len(), layout, optional: false })
+        Ok(Feed {
+            name: c_text(name),
+            dtype,
+            rank: self.with_batch(dims).len(),
+            layout,
+            optional: false,
+            is_padded: false,
+        })
     }
 
     fn fetch(

@@ -91,7 +91,7 @@ fn gather_strings(
         let own;
         (own, bytes) = bytes.split_at(job.pieces(index).map(|piece| piece.len).sum());
         let count = element_count(job.shape(index))?;
-        match strings::decode(own, count) {
+        match strings::decode(own, count, feed.is_padded) {
             Ok(decoded) => elements.extend(decoded),
             // Its shape is then no measure of its size, and could ask for any amount of memory.
             Err(error) if count > own.len() => return Err(error),

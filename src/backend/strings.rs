@@ -2,8 +2,8 @@
 
 use crate::{Error, Result, bail, ensure};
 
-/// Splits `bytes` into exactly `count` elements.
-pub fn decode(mut bytes: &[u8], count: usize) -> Result<Vec<&[u8]>> {
+/// Splits `bytes` into `count` elements. Only `padded` data may go on after them.
+pub fn decode(mut bytes: &[u8], count: usize, padded: bool) -> Result<Vec<&[u8]>> {
     ensure!(count <= bytes.len() / 4, "{} bytes are too few for {count} strings", bytes.len());
     let mut elements = Vec::with_capacity(count);
     for index in 0..count {
@@ -14,7 +14,7 @@ pub fn decode(mut bytes: &[u8], count: usize) -> Result<Vec<&[u8]>> {
         elements.push(element);
         bytes = rest;
     }
-    ensure!(bytes.is_empty(), "{} bytes follow the last of {count} strings", bytes.len());
+    ensure!(padded || bytes.is_empty(), "{} bytes follow the last of {count} strings", bytes.len());
     Ok(elements)
 }
 
