@@ -2,6 +2,8 @@
 PYTHON ?= python3
 DEPS := $(CURDIR)/.deps
 BIN := .deps/venv/bin
+ENGINE = $(if $(shell command -v docker),docker,podman)
+IMAGE = gpu
 SITE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")
 
 # triton-sys runs bindgen. The libclang wheel has no stddef.h, so the C compiler lends its own.
@@ -9,7 +11,7 @@ export LIBCLANG_PATH := $(DEPS)/libclang
 export BINDGEN_EXTRA_CLANG_ARGS := -isystem "$(shell $(CC) -print-file-name=include)"
 export NVCC ?= $(DEPS)/nvcc/nvidia/cu13/bin/nvcc
 
-.PHONY: dist demo test lint bench gpu-check toolchain clean
+.PHONY: dist demo serve test lint bench gpu-check licenses packages image release-check toolchain clean
 
 dist: toolchain
 	cargo build --release --locked --workspace
@@ -19,7 +21,10 @@ dist: toolchain
 	install -C "$(SITE)"/onnxruntime/capi/libonnxruntime.so.* dist/backends/rustops/libonnxruntime.so
 
 demo: dist .deps/triton/.done
-	$(BIN)/python -m demo
+	$(BIN)/python -m demo $(if $(PICTURE),"$(PICTURE)")
+
+serve: dist .deps/triton/.done
+	dist/bin/rustops serve --tritonserver .deps/triton/pytriton/tritonserver/bin/tritonserver $(or $(ARGS),model_repository)
 
 test: dist .deps/triton/.done .deps/oldest-ort/.done .deps/polygraphy/.done
 	cargo test --locked
@@ -38,8 +43,24 @@ bench: dist .deps/triton/.done .deps/peers/.done .deps/oracles/.done
 gpu-check: dist
 	$(BIN)/python -m gpu_check $(ARGS)
 
+licenses: toolchain
+	$(BIN)/python -m release.licenses dist/share/licenses/rustops
+
+packages: dist licenses
+	rm -rf packages
+	$(BIN)/python -m release.tarball packages
+	$(BIN)/python -m pip wheel --quiet --no-deps --wheel-dir packages .
+	cd packages && sha256sum * > SHA256SUMS
+
+# podman drops the health check unless it builds in Docker's format.
+image:
+	BUILDAH_FORMAT=docker $(ENGINE) build --file docker/Dockerfile --target $(IMAGE) --tag triton-rustops:$(IMAGE) $(ARGS) .
+
+release-check: packages .deps/triton/.done
+	$(BIN)/python -m pytest tests/release $(ARGS)
+
 clean:
-	rm -rf target dist .deps
+	rm -rf target dist packages .deps
 
 toolchain: .deps/venv/.done .deps/nvcc/.done
 

@@ -1,0 +1,1 @@
+"""Packs dist/ for users: the tarball, the wheel, and the licences that go in both."""

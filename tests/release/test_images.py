@@ -1,0 +1,111 @@
+"""The images, packed from dist/ on bases that are made here, so that no image registry is needed."""
+
+import os
+import shutil
+import subprocess
+import sys
+import uuid
+from contextlib import contextmanager
+from pathlib import Path
+
+import pytest
+
+from harness import paths
+from harness.launched import Launched
+
+DEBIAN = "localhost/rustops-check-debian"
+CPU, STAND_IN, GPU = (f"localhost/rustops-check-{name}" for name in ("cpu", "stand-in", "gpu"))
+# These let podman work inside a sandbox that has no network namespaces and low limits.
+PODMAN = ["podman", "--runtime=runc"]
+SANDBOXED = ["--network=host", "--ulimit=nofile=1024:1024", "--ulimit=nproc=1024:1024"]
+
+# NVIDIA's layout: Triton, an entry point, and an ONNX Runtime in the stock backend's folder.
+STAND_IN_RECIPE = f"""
+FROM {CPU}
+USER root
+WORKDIR /opt/tritonserver
+RUN rm -r backends/rustops bin/rustops lib/librustops_ort.so share /usr/local/bin/* /models
+COPY {paths.OLDEST_ORT.name} /opt/tritonserver/backends/onnxruntime/libonnxruntime.so
+ENTRYPOINT ["/usr/bin/env"]
+HEALTHCHECK NONE
+"""
+
+
+def podman(*arguments, **options):
+    return subprocess.run(
+        [*PODMAN, *arguments], check=True, stdout=subprocess.PIPE, text=True, **options
+    ).stdout
+
+
+def build(tag, *arguments, **options):
+    podman("build", "--format=docker", "--layers", *SANDBOXED, f"--tag={tag}", *arguments, **options)
+    return tag
+
+
+def build_target(tag, target):
+    bases = {"DEBIAN": DEBIAN, "RUST": DEBIAN, "TRITON": STAND_IN if target == "gpu" else DEBIAN}
+    arguments = [f"--build-arg={name}_IMAGE={image}" for name, image in bases.items()]
+    arguments += [f"--build-context=dist={paths.DIST}", f"--file={paths.ROOT}/docker/Dockerfile"]
+    return build(tag, f"--target={target}", *arguments, paths.ROOT)
+
+
+@pytest.fixture(scope="module")
+def cpu_image(tmp_path_factory):
+    if subprocess.run([*PODMAN, "image", "exists", DEBIAN]).returncode:
+        root = tmp_path_factory.mktemp("debian") / "root"
+        subprocess.run(
+            ["debootstrap", "--variant=minbase", "--include=ca-certificates", "bookworm", root], check=True
+        )
+        # The build trusts what this machine trusts, such as a package proxy.
+        shutil.copy("/etc/ssl/certs/ca-certificates.crt", root / "etc/ssl/certs")
+        subprocess.run(["tar", "-C", root, "--exclude=*.deb", "-cf", f"{root}.tar", "."], check=True)
+        podman(
+            "import",
+            "--change=ENV PATH=/usr/local/sbin:/usr/local/bin:/usr/sbin:/usr/bin",
+            f"{root}.tar",
+            DEBIAN,
+        )
+    return build_target(CPU, "cpu")
+
+
+@contextmanager
+def container(image, models):
+    """Runs the image's own command, with free ports added. Checks its user and its health on the way."""
+    name = f"rustops-check-{uuid.uuid4()}"
+    command = podman("inspect", '--format={{join .Config.Cmd " "}}', image).split()
+    options = [
+        f"--name={name}",
+        "--env=RUSTOPS_HOST=127.0.0.1",
+        f"--volume={models}:/models:ro",
+        "--read-only",
+    ]
+    try:
+        with Launched(*PODMAN, "run", *SANDBOXED, *options, image, *command) as server:
+            assert podman("exec", name, "sh", "-c", "echo $(id -u) $LD_PRELOAD") == "1000\n"
+            health = podman("inspect", "--format={{index .Config.Healthcheck.Test 1}}", name).strip()
+            podman("exec", f"--env=HEALTH_PORT={server.ports['http']}", name, health)
+            with pytest.raises(subprocess.CalledProcessError):
+                podman("exec", f"--env=HEALTH_PORT={server.ports['grpc']}", name, health)
+            yield server
+    finally:
+        podman("rm", "--force", "--ignore", name)
+
+
+def test_the_cpu_image_serves_a_mounted_repository(cpu_image, models, assert_answers):
+    with container(cpu_image, models) as server:
+        assert_answers(server)
+
+
+@pytest.mark.skipif("CORPUS_CHECKER" not in os.environ, reason="needs real exports: see harness/corpus.py")
+def test_the_cpu_image_serves_dbnetpp(cpu_image, tmp_path):
+    checker = [sys.executable, Path(os.environ["CORPUS_CHECKER"])]
+    subprocess.run([*checker, "repo", tmp_path / "models", "dbnetpp"], check=True)
+    with container(cpu_image, tmp_path / "models") as server:
+        subprocess.run([*checker, "check", str(server.ports["http"]), "dbnetpp"], check=True)
+
+
+def test_the_main_image_uses_the_runtime_of_its_base(cpu_image, models, assert_answers):
+    build(STAND_IN, "--file=-", paths.OLDEST_ORT.parent, input=STAND_IN_RECIPE)
+    with container(build_target(GPU, "gpu"), models) as server:
+        assert_answers(server)
+        assert "1.19 from /opt/tritonserver/backends/onnxruntime/" in server.log()
