@@ -35,22 +35,45 @@ pub fn pack<'a>(packed: &mut [f32], depth: usize, row: impl Fn(usize) -> &'a [f3
 ///
 /// `weights` is packed, with one row for each of `sums` and one column for each of `panel`.
 pub fn multiply(level: Level, weights: &[f32], panel: &[Row], sums: &mut [Row], pixels: usize) {
+    multiply_with(level, weights, panel, sums, Columns { count: pixels, accumulate: true });
+}
+
+/// As [`multiply`], but replaces `sums`. The panel must have a row.
+pub fn product(level: Level, weights: &[f32], panel: &[Row], sums: &mut [Row], pixels: usize) {
+    multiply_with(level, weights, panel, sums, Columns { count: pixels, accumulate: false });
+}
+
+/// The vectors of pixels that fit in the registers beside a band's weights.
+#[inline(always)]
+pub fn widest_strip<S: Simd>() -> usize {
+    let has_32_registers = S::f32s::LEN == 16 || cfg!(target_arch = "aarch64");
+    if has_32_registers { 4 } else { 2 }
+}
+
+#[derive(Clone, Copy)]
+struct Columns {
+    count: usize,
+    accumulate: bool,
+}
+
+#[inline(never)]
+fn multiply_with(level: Level, weights: &[f32], panel: &[Row], sums: &mut [Row], columns: Columns) {
     assert_eq!(weights.len(), sums.len() * panel.len());
     if !weights.is_empty() {
-        dispatch!(level, simd => multiply_bands(simd, weights, panel, sums, pixels));
+        dispatch!(level, simd => multiply_bands(simd, weights, panel, sums, columns));
     }
 }
 
 #[inline(always)]
-fn multiply_bands<S: Simd>(simd: S, weights: &[f32], panel: &[Row], sums: &mut [Row], pixels: usize) {
+fn multiply_bands<S: Simd>(simd: S, weights: &[f32], panel: &[Row], sums: &mut [Row], columns: Columns) {
     for (weights, sums) in weights.chunks(BAND * panel.len()).zip(sums.chunks_mut(BAND)) {
         match sums.len() {
-            1 => multiply_band::<S, 1>(simd, weights, panel, sums, pixels),
-            2 => multiply_band::<S, 2>(simd, weights, panel, sums, pixels),
-            3 => multiply_band::<S, 3>(simd, weights, panel, sums, pixels),
-            4 => multiply_band::<S, 4>(simd, weights, panel, sums, pixels),
-            5 => multiply_band::<S, 5>(simd, weights, panel, sums, pixels),
-            _ => multiply_band::<S, BAND>(simd, weights, panel, sums, pixels),
+            1 => multiply_band::<S, 1>(simd, weights, panel, sums, columns),
+            2 => multiply_band::<S, 2>(simd, weights, panel, sums, columns),
+            3 => multiply_band::<S, 3>(simd, weights, panel, sums, columns),
+            4 => multiply_band::<S, 4>(simd, weights, panel, sums, columns),
+            5 => multiply_band::<S, 5>(simd, weights, panel, sums, columns),
+            _ => multiply_band::<S, BAND>(simd, weights, panel, sums, columns),
         }
     }
 }
@@ -61,18 +84,16 @@ fn multiply_band<S: Simd, const ROWS: usize>(
     weights: &[f32],
     panel: &[Row],
     sums: &mut [Row],
-    pixels: usize,
+    columns: Columns,
 ) {
-    let lanes = S::f32s::LEN;
-    let has_32_registers = lanes == 16 || cfg!(target_arch = "aarch64");
-    let widest = if has_32_registers { 4 } else { 2 };
+    let (lanes, widest, Columns { count: pixels, accumulate }) = (S::f32s::LEN, widest_strip::<S>(), columns);
     let (weights, _) = weights.as_chunks::<ROWS>();
     for start in (0..pixels).step_by(widest * lanes) {
         match (pixels - start).div_ceil(lanes).min(widest) {
-            1 => multiply_strip::<S, ROWS, 1>(simd, weights, panel, sums, start),
-            2 => multiply_strip::<S, ROWS, 2>(simd, weights, panel, sums, start),
-            3 => multiply_strip::<S, ROWS, 3>(simd, weights, panel, sums, start),
-            _ => multiply_strip::<S, ROWS, 4>(simd, weights, panel, sums, start),
+            1 => multiply_strip::<S, ROWS, 1>(simd, weights, panel, sums, start, accumulate),
+            2 => multiply_strip::<S, ROWS, 2>(simd, weights, panel, sums, start, accumulate),
+            3 => multiply_strip::<S, ROWS, 3>(simd, weights, panel, sums, start, accumulate),
+            _ => multiply_strip::<S, ROWS, 4>(simd, weights, panel, sums, start, accumulate),
         }
     }
 }
@@ -84,6 +105,7 @@ fn multiply_strip<S: Simd, const ROWS: usize, const VECTORS: usize>(
     panel: &[Row],
     sums: &mut [Row],
     start: usize,
+    accumulate: bool,
 ) {
     let lanes = S::f32s::LEN;
     assert!(start <= TILE - VECTORS * lanes && sums.len() == ROWS);
@@ -104,7 +126,8 @@ fn multiply_strip<S: Simd, const ROWS: usize, const VECTORS: usize>(
     for row in 0..ROWS {
         for vector in 0..VECTORS {
             let sums = &mut sums[row][start + vector * lanes..];
-            store::<S>(load(simd, sums) + products[row][vector], sums);
+            let product = products[row][vector];
+            store::<S>(if accumulate { load(simd, sums) + product } else { product }, sums);
         }
     }
 }

@@ -1,10 +1,12 @@
 //! What CPU kernels share: threads, scratch memory, SIMD, GEMM and sampling.
 
 pub mod bilinear;
+pub mod epilogue;
 pub mod floats;
 pub mod gather;
 pub mod gemm;
 pub mod math;
+pub mod panel;
 pub mod pixels;
 pub mod planes;
 mod shared;

@@ -18,6 +18,12 @@ impl<'a, T> SharedSlice<'a, T> {
         Self { start: values.as_mut_ptr(), len: values.len(), borrow: PhantomData }
     }
 
+    /// Asks for an element's cache line to be brought near. Any index is harmless.
+    #[inline(always)]
+    pub fn prefetch(&self, index: usize) {
+        super::simd::prefetch_address(self.start.wrapping_add(index).cast());
+    }
+
     /// # Safety
     /// No other part that overlaps `range` may be in use while this one is.
     #[inline(always)]

@@ -69,7 +69,11 @@ pub fn store_partial<S: Simd>(vector: S::f32s, values: &mut [f32]) {
 /// Asks for the cache line of `values[index]` to be brought near. Any index is harmless.
 #[inline(always)]
 pub fn prefetch(values: &[f32], index: usize) {
-    let address = values.as_ptr().wrapping_add(index);
+    prefetch_address(values.as_ptr().wrapping_add(index).cast());
+}
+
+#[inline(always)]
+pub(super) fn prefetch_address(address: *const u8) {
     // SAFETY: a prefetch never faults, and SSE is part of x86-64.
     #[cfg(target_arch = "x86_64")]
     unsafe {

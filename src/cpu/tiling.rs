@@ -7,12 +7,19 @@ use super::gemm::{Row, TILE};
 /// Tasks for each thread, so that the last to finish leaves the others idle only briefly.
 const TASKS_PER_THREAD: usize = 8;
 
-/// A task's sums take a quarter of a 1 MiB L2 cache at most. Its tiles share weights and input rows there.
-const SUMS_BYTES: usize = 256 << 10;
+/// The rows that a task keeps take a third of a 1 MiB L2 cache at most. Its tiles share the weights there.
+const KEPT_BYTES: usize = 320 << 10;
 const MOST_TILES: usize = 8;
 
-/// Cutting channels repeats the work of filling a panel, which below this many would be over a third.
-const FEWEST_CHANNELS: usize = 48;
+/// What a kernel's tasks are like.
+pub struct Work {
+    /// Channels are cut only at multiples of this.
+    pub unit: usize,
+    /// What filling a tile's panel costs, as a number of output channels. Each cut of the channels repeats it.
+    pub fill_cost: usize,
+    /// The rows that a task keeps for each of its tiles.
+    pub rows_per_tile: usize,
+}
 
 pub struct Tiling {
     images: usize,
@@ -29,14 +36,17 @@ pub struct Task {
 }
 
 impl Tiling {
-    /// Channels are cut only at multiples of `unit`, and only when tiles are too few for the threads.
-    pub fn new([images, channels, pixels]: [usize; 3], unit: usize, threads: usize) -> Self {
+    pub fn new([images, channels, pixels]: [usize; 3], work: Work, threads: usize) -> Self {
         let tiles = (images * pixels.div_ceil(TILE)).max(1);
-        let wanted = if threads == 1 { 1 } else { TASKS_PER_THREAD * threads };
-        let task_channels = channels.div_ceil((wanted / 2).div_ceil(tiles).max(1));
-        let task_channels = task_channels.max(FEWEST_CHANNELS).next_multiple_of(unit);
-        let task_tiles = (SUMS_BYTES / (task_channels * size_of::<Row>())).min(tiles / wanted);
-        Self { images, pixels, channels, task_pixels: task_tiles.clamp(1, MOST_TILES) * TILE, task_channels }
+        let choices = (1..=threads).map(|cuts| channels.div_ceil(cuts).next_multiple_of(work.unit));
+        // The time that the busiest thread takes.
+        let time =
+            |&each: &usize| (tiles * channels.div_ceil(each)).div_ceil(threads) * (each + work.fill_cost);
+        let task_channels = choices.min_by_key(time).unwrap_or(channels);
+        let shared = if threads == 1 { tiles } else { tiles / (TASKS_PER_THREAD * threads) };
+        let task_tiles =
+            (KEPT_BYTES / size_of::<Row>() / work.rows_per_tile).min(shared).clamp(1, MOST_TILES);
+        Self { images, pixels, channels, task_pixels: task_tiles * TILE, task_channels }
     }
 
     pub fn count(&self) -> usize {

@@ -16,7 +16,9 @@ pub const DOMAIN: &str = "rustops";
 
 /// The op behind a node that [`claim`] has moved.
 pub fn declaration_of(node: &Node) -> Option<&'static Declaration> {
-    ops::registry().find(|op| node.domain() == DOMAIN && op.name == node.op_type())
+    ops::registry()
+        .chain(ops::private_registry())
+        .find(|op| node.domain() == DOMAIN && op.name == node.op_type())
 }
 
 /// Returns whether the model changed.
@@ -41,14 +43,19 @@ pub fn claim(model: &mut Model) -> Result<bool> {
         body.graph.node = nodes;
         Ok(())
     })?;
+    Ok(import_missing_domains(model) || changed)
+}
 
+/// Returns whether there was one.
+pub(super) fn import_missing_domains(model: &mut Model) -> bool {
+    let mut changed = false;
     for function in &mut model.functions {
         changed |= import_domains(&mut function.opset_import, &with_nested(&function.node));
     }
     let mut opsets = std::mem::take(&mut model.opset_import);
     changed |= import_domains(&mut opsets, &all_nodes(model));
     model.opset_import = opsets;
-    Ok(changed)
+    changed
 }
 
 fn refuse_tensorrt_nms(node: &Node) -> Result<()> {

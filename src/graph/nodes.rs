@@ -116,6 +116,11 @@ impl Node {
         self.is_standard() && self.op_type() == op
     }
 
+    /// Whether this is our op of that name, once it has been claimed.
+    pub fn is_ours(&self, op: &str) -> bool {
+        self.domain() == super::DOMAIN && self.op_type() == op
+    }
+
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {
         self.attribute.iter().flat_map(|attribute| attribute.g.as_ref().into_iter().chain(&attribute.graphs))
     }

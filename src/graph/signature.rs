@@ -4,6 +4,7 @@ use std::collections::HashSet;
 use std::fmt;
 
 use super::onnx::{Model, ValueInfo};
+use super::row_stride::gather_with_fixed_stride;
 use crate::tensor::DType;
 use crate::{Error, Result};
 
@@ -53,6 +54,8 @@ impl Value {
 pub struct Signature {
     pub inputs: Vec<Value>,
     pub outputs: Vec<Value>,
+    /// A node that may give one image the rows of another.
+    suspect_gather: Option<String>,
 }
 
 impl Signature {
@@ -72,6 +75,7 @@ impl Signature {
                 .map(|info| value(info, initializers.contains(info.name())))
                 .collect(),
             outputs: model.graph.output.iter().map(|info| value(info, false)).collect(),
+            suspect_gather: gather_with_fixed_stride(&model.graph).map(|node| node.name().to_owned()),
         }
     }
 
@@ -79,8 +83,14 @@ impl Signature {
         self.inputs.iter().filter(|input| !input.optional)
     }
 
-    /// Why the graph does not show that axis 0 of every input and output is one dimension, if it does not.
+    /// Why it is not safe to stack different clients' requests along axis 0, if it is not.
     pub fn batching_obstacle(&self) -> Option<String> {
+        let crosses_rows =
+            |node| format!("Gather node '{node}' picks across the batch by a fixed number of rows an image");
+        self.axis_obstacle().or_else(|| self.suspect_gather.as_ref().map(crosses_rows))
+    }
+
+    fn axis_obstacle(&self) -> Option<String> {
         let Some(first) = self.required_inputs().next() else { return Some("it has no input".to_owned()) };
         let axis = |value: &Value| value.dims.as_ref()?.first().cloned();
         self.required_inputs().chain(&self.outputs).find_map(|value| {

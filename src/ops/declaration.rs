@@ -48,6 +48,11 @@ impl Declaration {
         }
     }
 
+    /// The same for an op that no exporter writes.
+    pub const fn private(name: &'static str, build: fn(&Attributes) -> Result<Box<dyn Op>>) -> Self {
+        Self { domains: &[], any_domain: false, ..Self::new(name, build) }
+    }
+
     pub fn has_cuda(&self) -> bool {
         self.cuda_example.is_some()
     }

@@ -8,9 +8,11 @@ mod self_check;
 mod shape;
 pub mod standalone;
 mod uploaded;
+mod window;
 
 mod attention;
 mod bev_pool;
+pub mod conv;
 mod deform_attention;
 mod deform_conv;
 mod grid_sample;
@@ -42,7 +44,14 @@ const FAMILIES: &[&[Declaration]] = &[
     scan::OPS,
 ];
 
-/// Every op that we have.
+/// Ops that only our own rewriting writes. No file is searched for them, and no op library has them.
+const PRIVATE: &[&[Declaration]] = &[conv::OPS, deform_conv::FUSED];
+
+pub fn private_registry() -> impl Iterator<Item = &'static Declaration> {
+    PRIVATE.iter().copied().flatten()
+}
+
+/// Every op that exporters write and we have.
 pub fn registry() -> impl Iterator<Item = &'static Declaration> {
     FAMILIES.iter().copied().flatten()
 }

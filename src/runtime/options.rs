@@ -65,6 +65,11 @@ impl SessionOptions {
         self.gpu.as_ref().map_or(Place::Host, |gpu| Place::Gpu(gpu.stream.device()))
     }
 
+    /// Whether our passes for speed apply. They have been measured only beside ORT's own CPU kernels.
+    pub fn rewrites(&self) -> bool {
+        !self.no_rewriting && self.optimization != Optimization::Off && self.gpu.is_none() && !self.openvino
+    }
+
     /// For a session with threads of its own.
     pub fn intra_thread_count(&self) -> usize {
         self.intra_threads.unwrap_or_else(available_threads)

@@ -8,7 +8,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use ort::AsPointer;
 use ort::session::builder::SessionBuilder;
 use parking_lot::RwLock;
-use tracing::{info, warn};
+use tracing::{debug, info, warn};
 
 use super::adapter::{Domain, Entry};
 use super::api::call;
@@ -17,7 +17,7 @@ use super::missing_ops::OpUse;
 use super::{Runtime, SessionOptions, providers};
 use crate::error::c_text;
 use crate::graph::nodes::{all_nodes, count_ops};
-use crate::graph::{self, ExternalFile, OnnxFile, Signature};
+use crate::graph::{self, ExternalFile, OnnxFile, Rewrite, Signature};
 use crate::{Error, Result, ops};
 
 /// A loaded model. Any number of [`Runner`](super::Runner)s may use a CPU session at once.
@@ -41,7 +41,7 @@ impl Session {
 
         options.op_libraries = open_op_libraries(runtime, &file, &options)?;
         let signature = Signature::of(&file.model);
-        let model = Prepared::new(file, &options, uses_tensorrt)?;
+        let model = Prepared::new(file, &mut options, uses_tensorrt)?;
         let mut inner = model.commit(runtime, &options);
         // The stock backend may have made the process's environment first, without shared pools.
         if inner.as_ref().is_err_and(|error| error.message.contains("CreateEnvWithGlobalThreadPools")) {
@@ -73,8 +73,19 @@ struct Prepared {
 
 impl Prepared {
     /// `needs_content` asks for the bytes of an unchanged model too.
-    fn new(mut file: OnnxFile, options: &SessionOptions, needs_content: bool) -> Result<Self> {
-        let changed = graph::claim(&mut file.model)?;
+    fn new(mut file: OnnxFile, options: &mut SessionOptions, needs_content: bool) -> Result<Self> {
+        let mut changed = graph::claim(&mut file.model)?;
+        if options.rewrites() {
+            let optimized = graph::optimize(&mut file.model);
+            changed |= !optimized.rewrites.is_empty();
+            for Rewrite { description, nodes } in &optimized.rewrites {
+                debug!("{}: {description}, at {} node(s)", options.name, nodes.len());
+            }
+            if optimized.keeps_layout {
+                let key = "optimization.disable_specified_optimizers";
+                options.session_entries.push((key.to_owned(), "NchwcTransformer".to_owned()));
+            }
+        }
         if let Some(gpu) = &options.gpu {
             check_cuda_kernels(&file, &options.name, gpu.stream.device())?;
         }
@@ -143,8 +154,9 @@ fn our_domain(runtime: &Runtime, skips_inputs: bool) -> Result<&'static Domain> 
         let infers_shapes = !skips_inputs || hook_is_safe(declaration, runtime.minor_version);
         Entry { name: declaration.name, declaration, infers_shapes }
     };
-    let domain = DOMAINS[usize::from(skips_inputs)]
-        .get_or_init(|| Domain::new(graph::DOMAIN, ops::registry().map(entry)));
+    let domain = DOMAINS[usize::from(skips_inputs)].get_or_init(|| {
+        Domain::new(graph::DOMAIN, ops::registry().chain(ops::private_registry()).map(entry))
+    });
     domain.as_ref().map_err(Error::clone)
 }
 

@@ -122,3 +122,23 @@ def test_a_sequence_type_is_refused(load_error):
     result = helper.make_tensor_sequence_value_info("y", TensorProto.FLOAT, [2])
     model = graphs.model([helper.make_node("SequenceConstruct", ["x"], ["y"])], [value("x", [2])], [result])
     assert "'y' is not a tensor" in load_error(model)
+
+
+@pytest.mark.parametrize(("stride", "limit"), [("two", 0), ("rows", 4)], ids=["fixed", "from_the_shape"])
+def test_a_fixed_stride_across_the_batch_is_never_given_two_clients(server, name, stride, limit):
+    """Each image has three rows. mmdeploy's DETR heads step by another number, as "two" does here."""
+    nodes = [
+        helper.make_node("Shape", ["x"], ["shape"]),
+        helper.make_node("Gather", ["shape", "zero"], ["images"]),
+        helper.make_node("Gather", ["shape", "one"], ["rows"]),
+        helper.make_node("Range", ["zero", "images", "one"], ["image"]),
+        helper.make_node("Mul", ["image", stride], ["first"]),
+        helper.make_node("Add", ["first", "zero"], ["index"]),
+        helper.make_node("Reshape", ["x", "flat"], ["all"]),
+        helper.make_node("Gather", ["all", "index"], ["y"]),
+    ]
+    constants = {"zero": np.array(0), "one": np.array(1), "two": np.array(2), "flat": np.array([-1])}
+    server.load(name, graphs.model(nodes, [value("x", ["n", 3])], [value("y", ["n"])], constants))
+    assert server.config(name)["max_batch_size"] == limit
+    answers = server.infer_together(name, [{"x": np.full((1, 3), n, np.float32)} for n in range(8)])
+    assert [answer["y"].item() for answer in answers] == list(range(8))

@@ -6,7 +6,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
-use crate::cpu::gemm::BAND;
+use crate::cpu::gemm::{BAND, widest_strip};
 use crate::cpu::simd::{MAX_LANES, load, store};
 
 pub struct Product<'a> {
@@ -20,8 +20,7 @@ pub struct Product<'a> {
 /// Columns whose sums, for one band, fill most of the registers.
 #[inline(always)]
 pub fn strip_width<S: Simd>() -> usize {
-    let has_32_registers = S::f32s::LEN == 16 || cfg!(target_arch = "aarch64");
-    S::f32s::LEN * if has_32_registers { 4 } else { 2 }
+    S::f32s::LEN * widest_strip::<S>()
 }
 
 /// Writes [`BAND`] rows. Inlined, its loops would have to share the registers with the caller's.

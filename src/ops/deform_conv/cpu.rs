@@ -11,11 +11,16 @@ use fearless_simd::prelude::*;
 use super::{Filter, Geometry};
 use crate::Result;
 use crate::cpu::bilinear::{Points, fill_panel};
+use crate::cpu::epilogue::Activation;
 use crate::cpu::gemm::{self, BAND, Row, TILE};
+use crate::cpu::math::sigmoid;
 use crate::cpu::planes::{self, Block, Frame};
 use crate::cpu::simd::{lanes, load, load_partial, prefetch};
-use crate::cpu::tiling::{Task, Tiling};
+use crate::cpu::tiling::{Task, Tiling, Work};
 use crate::cpu::{Cpu, SharedSlice};
+
+/// What sampling costs, as a number of output channels to multiply by. Measured.
+const SAMPLING_COST: usize = 24;
 
 /// Input channels that are sampled together: a vector's worth at most, all in one deform group.
 struct ChannelBlock {
@@ -81,6 +86,9 @@ pub struct Operands<'a> {
     pub mask: Option<&'a [f32]>,
     pub weight: &'a PackedWeight,
     pub bias: Option<&'a [f32]>,
+    /// Whether each image's offsets are followed by planes whose sigmoid is the mask.
+    pub has_logits: bool,
+    pub activation: Activation,
 }
 
 pub fn convolve(cpu: &Cpu, geometry: &Geometry, operands: &Operands, output: &mut [f32]) -> Result<()> {
@@ -92,7 +100,9 @@ pub fn convolve(cpu: &Cpu, geometry: &Geometry, operands: &Operands, output: &mu
 
     let pixels = geometry.output[0] * geometry.output[1];
     let unit = if groups == 1 { BAND } else { output_channels / groups };
-    let tiling = Tiling::new([geometry.images, output_channels, pixels], unit, cpu.threads);
+    let work =
+        Work { unit, fill_cost: if groups == 1 { SAMPLING_COST } else { 0 }, rows_per_tile: output_channels };
+    let tiling = Tiling::new([geometry.images, output_channels, pixels], work, cpu.threads);
     let output = SharedSlice::new(output);
     cpu.for_each(tiling.count(), |index| {
         let task = tiling.task(index);
@@ -101,10 +111,11 @@ pub fn convolve(cpu: &Cpu, geometry: &Geometry, operands: &Operands, output: &mu
         accumulate(cpu, geometry, operands, frame, image, &task, &mut sums)?;
         for (row, channel) in task.channels.clone().enumerate() {
             let plane = (task.image * output_channels + channel) * pixels;
+            let bias = operands.bias.map_or(0.0, |bias| bias[channel]);
             // SAFETY: no other task has these pixels of this plane.
             let part = unsafe { output.part(plane + task.pixels.start..plane + task.pixels.end) };
             for (part, sums) in part.chunks_mut(TILE).zip(sums[row..].iter().step_by(task.channels.len())) {
-                part.copy_from_slice(&sums[..part.len()]);
+                dispatch!(cpu.level, simd => operands.activation.finish(simd, sums, bias, None, part));
             }
         }
         Ok(())
@@ -150,9 +161,7 @@ fn accumulate(
 ) -> Result<()> {
     let (filter, weight) = (geometry.filter, operands.weight);
     let taps = filter.taps();
-    for (channel, sums) in task.channels.clone().cycle().zip(sums.iter_mut()) {
-        *sums = [operands.bias.map_or(0.0, |bias| bias[channel]); TILE];
-    }
+    sums.fill([0.0; TILE]);
     let mut panel = cpu.scratch::<Row>(&[weight.blocks[0].channels.len(), taps])?;
     let mut points = vec![Points::new(frame); task.tiles().len() * taps];
     let mut located_group = None;
@@ -218,6 +227,10 @@ fn locate<S: Simd>(
         *left = (column * across.stride) as f32 - across.padding as f32;
         (row, column) = if column + 1 == columns { (row + 1, 0) } else { (row, column + 1) };
     }
+    // With logits, each image has half as many planes again.
+    let per_image = filter.deform_groups * taps.len();
+    let logit_planes = if operands.has_logits { group / filter.deform_groups * per_image } else { 0 };
+    let first_logit = 2 * (group / filter.deform_groups + 1) * per_image;
     let first_tap = group * taps.len();
     let plane = |index: usize| index * rows * columns + pixels.start;
     for (tap, points) in taps.iter_mut().enumerate() {
@@ -226,10 +239,13 @@ fn locate<S: Simd>(
         let tap = first_tap + tap;
         // Lanes past the last pixel read the next plane. Their results are never stored.
         for start in (0..pixels.len()).step_by(S::f32s::LEN) {
-            let y_offset = load_partial(simd, &operands.offset[plane(2 * tap) + start..]);
-            let x_offset = load_partial(simd, &operands.offset[plane(2 * tap + 1) + start..]);
+            let y_offset = load_partial(simd, &operands.offset[plane(logit_planes + 2 * tap) + start..]);
+            let x_offset = load_partial(simd, &operands.offset[plane(logit_planes + 2 * tap + 1) + start..]);
             let scale = match operands.mask {
                 Some(mask) => load_partial(simd, &mask[plane(tap) + start..]),
+                None if operands.has_logits => {
+                    sigmoid(simd, load_partial(simd, &operands.offset[plane(first_logit + tap) + start..]))
+                }
                 None => S::f32s::splat(simd, 1.0),
             };
             let y = load(simd, &tops[start..]) + below + y_offset;

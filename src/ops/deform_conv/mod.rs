@@ -4,8 +4,10 @@ mod cpu;
 mod cuda;
 
 use super::standalone::Case;
+use super::window::{Axis, activation};
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes, Tensor};
 use crate::cpu::Cpu;
+use crate::cpu::epilogue::Activation;
 use crate::cuda::{Floats, Gpu};
 use crate::tensor::HostTensor;
 use crate::{Result, bail, ensure};
@@ -36,6 +38,22 @@ pub const OPS: &[Declaration] = &[
     },
 ];
 
+/// With an activation folded in, and a mask in any of the forms that its attribute `mask` names.
+pub const FUSED: &[Declaration] = &[Declaration {
+    inputs: OPS[0].inputs,
+    outputs: OPS[0].outputs,
+    ..Declaration::private("FusedDeformConv", |attributes| {
+        let mask = match attributes.text("mask", None)?.as_str() {
+            "none" => Mask::None,
+            "given" => Mask::Given,
+            "logits" => Mask::Logits,
+            other => bail!("attribute 'mask' cannot be '{other}'"),
+        };
+        let activation = activation(attributes)?;
+        Ok(Box::new(DeformConv { mask, activation, ..DeformConv::read(attributes, true)? }))
+    })
+}];
+
 fn example(rng: &mut fastrand::Rng, modulated: bool) -> Case {
     let mut random = |shape: &[usize], limit: f32| HostTensor::random(shape, -limit..limit, rng);
     let mut case = Case::default().int("padding", 1).int("deform_groups", 2);
@@ -52,21 +70,6 @@ const INPUT: usize = 0;
 const OFFSET: usize = 1;
 const MASK: usize = 2;
 const BIAS: usize = 4;
-
-/// How the kernel moves along the height or the width.
-#[derive(Clone, Copy, Debug)]
-struct Axis {
-    stride: usize,
-    padding: usize,
-    dilation: usize,
-}
-
-impl Axis {
-    fn output_size(self, input: usize, kernel: usize) -> Option<usize> {
-        let reach = self.dilation.checked_mul(kernel.checked_sub(1)?)? + 1;
-        Some(input.checked_add(2 * self.padding)?.checked_sub(reach)? / self.stride + 1)
-    }
-}
 
 /// A call's sizes, checked against each other. Pairs are (height, width).
 #[derive(Clone, Copy, Debug)]
@@ -94,8 +97,19 @@ impl Filter {
     }
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mask {
+    None,
+    Given,
+    /// Each image's offsets are followed by planes whose sigmoid is the mask.
+    Logits,
+}
+
 struct DeformConv {
+    /// Whether the inputs are DCNv2's.
     modulated: bool,
+    mask: Mask,
+    activation: Activation,
     axes: [Axis; 2],
     groups: usize,
     deform_groups: usize,
@@ -105,6 +119,10 @@ struct DeformConv {
 
 impl DeformConv {
     fn build(attributes: &Attributes, modulated: bool) -> Result<Box<dyn Op>> {
+        Ok(Box::new(Self::read(attributes, modulated)?))
+    }
+
+    fn read(attributes: &Attributes, modulated: bool) -> Result<Self> {
         let pair = |name, least| match attributes.sizes(name, least)?.as_deref() {
             None => Ok([least; 2]),
             Some(&[both]) => Ok([both; 2]),
@@ -117,13 +135,20 @@ impl DeformConv {
         };
         let (stride, padding, dilation) = (pair("stride", 1)?, pair("padding", 0)?, pair("dilation", 1)?);
         let count = |names| attributes.size(attributes.spelling(names), 1, Some(1));
-        Ok(Box::new(Self {
+        Ok(Self {
             modulated,
-            axes: [0, 1].map(|i| Axis { stride: stride[i], padding: padding[i], dilation: dilation[i] }),
+            mask: if modulated { Mask::Given } else { Mask::None },
+            activation: Activation::NONE,
+            axes: [0, 1].map(|i| Axis {
+                stride: stride[i],
+                padding: padding[i],
+                end_padding: padding[i],
+                dilation: dilation[i],
+            }),
             groups: count(&["groups", "group"])?,
             deform_groups: count(&["deform_groups", "deformable_groups", "deformable_group"])?,
             packed: None,
-        }))
+        })
     }
 
     fn weight_input(&self) -> usize {
@@ -157,8 +182,9 @@ impl DeformConv {
             bail!("{} is smaller than the kernel of {}", call.describe(INPUT), call.describe(weight));
         };
         let points = filter.deform_groups * filter.taps();
-        call.expect_shape(OFFSET, &[images, 2 * points, rows, columns], INPUT)?;
-        if self.modulated {
+        let planes = if self.mask == Mask::Logits { 3 * points } else { 2 * points };
+        call.expect_shape(OFFSET, &[images, planes, rows, columns], INPUT)?;
+        if self.mask == Mask::Given {
             call.expect_shape(MASK, &[images, points, rows, columns], INPUT)?;
         }
         if has_bias(call) {
@@ -205,7 +231,7 @@ impl Op for DeformConv {
                 &packed_now
             }
         };
-        let mask = self.modulated.then(|| call.floats(MASK)).transpose()?;
+        let mask = (self.mask == Mask::Given).then(|| call.floats(MASK)).transpose()?;
         let bias = has_bias(call).then(|| call.floats(BIAS)).transpose()?;
         let operands = cpu::Operands {
             input: &call.floats(INPUT)?,
@@ -213,6 +239,8 @@ impl Op for DeformConv {
             mask: mask.as_deref(),
             weight,
             bias: bias.as_deref(),
+            has_logits: self.mask == Mask::Logits,
+            activation: self.activation,
         };
         call.fill_floats(0, None, |output| cpu::convolve(&call.device, &geometry, &operands, output))
     }

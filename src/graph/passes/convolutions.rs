@@ -1,0 +1,135 @@
+//! Moves standard convolutions to our kernels.
+
+use fearless_simd::Level;
+
+use super::Editor;
+use crate::cpu::simd::lanes;
+use crate::graph::DOMAIN;
+use crate::graph::onnx::Node;
+use crate::graph::values::shape_of;
+use crate::ops::Attributes;
+use crate::ops::conv::{pack_transposed_weight, pack_weight};
+use crate::tensor::{DType, HostTensor, element_count};
+
+pub const CONV: &str = "PackedConv";
+pub const UP_CONV: &str = "PackedUpConv";
+
+/// The channels from which Winograd beats ORT's convolution...
+const WIDE: usize = 32;
+/// ...and from which it also pays for converting to and from ORT's blocked layout.
+const VERY_WIDE: usize = 128;
+
+/// Which convolutions to take. ORT's lie in a blocked layout and ours do not, so mixing them costs.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Scope {
+    None,
+    VeryWideOnly,
+    All,
+}
+
+impl Scope {
+    pub fn choose(editor: &Editor, level: Level) -> Self {
+        if !is_level_with_ort(level) {
+            return Self::None;
+        }
+        let convolutions = || editor.nodes().filter(|node| node.is("Conv"));
+        // ORT blocks only 2-D convolutions.
+        let is_2d = |node: &&Node| {
+            node.input.get(1).and_then(|name| editor.constant_tensor(name)).is_none_or(|w| w.dims.len() == 4)
+        };
+        let has_deformable = editor.nodes().any(super::folding::is_deformable);
+        if convolutions().filter(is_2d).any(|node| weight_shape(editor, node).is_none()) {
+            Self::VeryWideOnly
+        } else if has_deformable || convolutions().any(|node| suits_winograd(editor, node, WIDE)) {
+            Self::All
+        } else {
+            Self::None
+        }
+    }
+
+    pub fn adopt(self, editor: &mut Editor, index: usize) -> Option<()> {
+        let node = editor.node(index).filter(|node| node.is("Conv"))?;
+        let [outputs, ..] = weight_shape(editor, node)?;
+        let is_wanted =
+            self == Self::All || (self == Self::VeryWideOnly && suits_winograd(editor, node, VERY_WIDE));
+        let mut node = is_wanted.then(|| node.clone())?;
+        node.attribute.retain(|attribute| matches!(attribute.name(), "strides" | "pads" | "dilations"));
+        replace(editor, index, node, CONV, outputs)
+    }
+
+    pub fn adopt_transposed(self, editor: &mut Editor, index: usize) -> Option<()> {
+        let node = editor.node(index).filter(|node| node.is("ConvTranspose") && self != Self::None)?;
+        let [_, outputs, 2, 2] = weight_shape(editor, node)? else { return None };
+        let is_plain = node.get("strides").is_some()
+            && node.get("output_shape").is_none()
+            && [("strides", 2), ("dilations", 1), ("pads", 0), ("output_padding", 0)]
+                .iter()
+                .all(|&(name, value)| is_all(node, name, value));
+        let node = is_plain.then(|| Node { attribute: Vec::new(), ..node.clone() })?;
+        replace(editor, index, node, UP_CONV, outputs)
+    }
+}
+
+/// Whether our vectors are as wide as ORT's. It uses AVX-512 on Skylake, which our SIMD library leaves to AVX2.
+fn is_level_with_ort(level: Level) -> bool {
+    #[cfg(target_arch = "x86_64")]
+    return lanes(level) == if is_x86_feature_detected!("avx512f") { 16 } else { 8 };
+    // Nothing has been measured elsewhere.
+    #[cfg(not(target_arch = "x86_64"))]
+    return lanes(level) == 0;
+}
+
+fn is_all(node: &Node, attribute: &str, value: i64) -> bool {
+    let values = Attributes(&|name| node.get(name)).ints(attribute);
+    values.is_ok_and(|values| values.iter().flatten().all(|&own| own == value))
+}
+
+/// The weight's shape, if the convolution is one that our kernels can run.
+fn weight_shape(editor: &Editor, node: &Node) -> Option<[usize; 4]> {
+    let weight = editor.constant_tensor(node.input.get(1)?)?;
+    let shape: [usize; 4] = shape_of(weight)?.try_into().ok()?;
+    let len = if weight.has_raw_data() { weight.raw_data().len() / 4 } else { weight.float_data.len() };
+    let attributes = Attributes(&|name| node.get(name));
+    let kernel = attributes.sizes("kernel_shape", 1).ok()?;
+    let is_supported = weight.data_type() == DType::F32 as i32
+        && len > 0
+        && len == element_count(&shape).ok()?
+        && node.output.len() == 1
+        && is_all(node, "group", 1)
+        && attributes.text("auto_pad", Some("NOTSET")).ok()? == "NOTSET"
+        && kernel.is_none_or(|kernel| kernel == shape[2..]);
+    is_supported.then_some(shape)
+}
+
+fn suits_winograd(editor: &Editor, node: &Node, channels: usize) -> bool {
+    let is_wide = matches!(weight_shape(editor, node), Some([outputs, inputs, 3, 3]) if outputs.min(inputs) >= channels);
+    is_wide && is_all(node, "strides", 1) && is_all(node, "dilations", 1)
+}
+
+fn replace(editor: &mut Editor, index: usize, mut node: Node, op: &str, outputs: usize) -> Option<()> {
+    editor.floats(&node.input[1])?;
+    node.input.retain(|input| !input.is_empty());
+    if node.input.len() == 2 {
+        node.input.push(editor.add_constant(&HostTensor::filled(DType::F32, &[outputs], 0)));
+    }
+    node.set_domain(DOMAIN.to_owned());
+    node.set_op_type(op.to_owned());
+    editor.put(index, node);
+    Some(())
+}
+
+/// Comes last, since the other passes read weights as ONNX lays them out.
+pub fn pack(editor: &mut Editor, index: usize) -> Option<()> {
+    let mut node = editor.node(index).filter(|node| node.is_ours(CONV) || node.is_ours(UP_CONV))?.clone();
+    let weight = editor.floats(node.input.get(1)?)?;
+    let &[first @ (1..), second @ (1..), height @ (1..), width @ (1..)] = weight.shape() else { return None };
+    let packed = match node.is_ours(CONV) {
+        true => HostTensor::new(weight.shape(), &pack_weight(weight.values(), first)),
+        false => {
+            HostTensor::new(&[second, first, height, width], &pack_transposed_weight(weight.values(), first))
+        }
+    };
+    node.input[1] = editor.add_constant(&packed);
+    editor.put(index, node);
+    Some(())
+}

@@ -1,0 +1,162 @@
+//! The main graph, indexed for matching and changing patterns.
+
+use std::collections::{HashMap, HashSet};
+
+use crate::graph::nodes::with_nested;
+use crate::graph::onnx::{Graph, Node, Tensor};
+use crate::graph::values::{from_host, to_host};
+use crate::tensor::{DType, HostTensor};
+
+/// Nodes keep their indices, and so their order, while passes run.
+pub struct Editor {
+    graph: Graph,
+    /// `None` where one was removed.
+    nodes: Vec<Option<Node>>,
+    producers: HashMap<String, usize>,
+    /// A node that reads a value twice is listed twice.
+    readers: HashMap<String, Vec<usize>>,
+    /// Values that must stay as they are: the graph's outputs, and what its branches and loops read.
+    exposed: HashSet<String>,
+    /// The initializers that no request can override.
+    constants: HashMap<String, usize>,
+}
+
+impl Editor {
+    pub fn new(mut graph: Graph, ir_version: i64) -> Self {
+        let nodes = std::mem::take(&mut graph.node);
+        let mut exposed: HashSet<_> = graph.output.iter().map(|output| output.name().to_owned()).collect();
+        for inner in with_nested(&nodes).into_iter().flat_map(Node::subgraphs) {
+            exposed.extend(inner.node.iter().flat_map(|node| node.input.clone()));
+            exposed.extend(inner.output.iter().map(|output| output.name().to_owned()));
+        }
+        let initializers = graph.initializer.iter().enumerate();
+        let mut constants: HashMap<_, _> =
+            initializers.map(|(index, tensor)| (tensor.name().to_owned(), index)).collect();
+        if ir_version < 4 {
+            // Such files must list every initializer as an input, and ORT lets none be overridden.
+            graph.input.retain(|input| !constants.contains_key(input.name()));
+        }
+        graph.input.iter().for_each(|input| _ = constants.remove(input.name()));
+        let (producers, readers) = Default::default();
+        let mut editor =
+            Self { graph, nodes: vec![None; nodes.len()], producers, readers, exposed, constants };
+        nodes.into_iter().enumerate().for_each(|(index, node)| editor.put(index, node));
+        editor
+    }
+
+    /// The graph, without the nodes and constants that nothing reads any more.
+    pub fn finish(mut self) -> Graph {
+        for index in self.indices().rev() {
+            if self
+                .node(index)
+                .is_some_and(|node| node.is_standard() && !node.output.iter().any(|name| self.is_read(name)))
+            {
+                self.take(index);
+            }
+        }
+        let mut graph = std::mem::take(&mut self.graph);
+        graph
+            .initializer
+            .retain(|tensor| self.is_read(tensor.name()) || !self.constants.contains_key(tensor.name()));
+        graph.value_info.retain(|info| self.producers.contains_key(info.name()) || self.is_read(info.name()));
+        graph.node = self.nodes.into_iter().flatten().collect();
+        graph
+    }
+
+    pub fn indices(&self) -> std::ops::Range<usize> {
+        0..self.nodes.len()
+    }
+
+    pub fn node(&self, index: usize) -> Option<&Node> {
+        self.nodes[index].as_ref()
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Node> {
+        self.nodes.iter().flatten()
+    }
+
+    pub fn producer(&self, value: &str) -> Option<&Node> {
+        self.node(*self.producers.get(value)?)
+    }
+
+    pub fn is_read(&self, value: &str) -> bool {
+        self.exposed.contains(value) || self.readers.get(value).is_some_and(|readers| !readers.is_empty())
+    }
+
+    /// The node that reads a value, if nothing else can see that value.
+    pub fn sole_reader(&self, value: &str) -> Option<(usize, &Node)> {
+        match self.readers.get(value)?[..] {
+            [index] if !self.exposed.contains(value) => Some((index, self.node(index)?)),
+            _ => None,
+        }
+    }
+
+    /// The rank that the file gives a value.
+    pub fn declared_rank(&self, value: &str) -> Option<usize> {
+        let mut infos = self.graph.input.iter().chain(&self.graph.value_info);
+        Some(infos.find(|info| info.name() == value)?.dims()?.len())
+    }
+
+    /// A value that is the same in every run, unread.
+    pub fn constant_tensor(&self, value: &str) -> Option<&Tensor> {
+        // PyTorch gives equal initializers once, and the others through an Identity.
+        let through = self.producer(value).filter(|node| node.is("Identity"));
+        let value = through.and_then(|node| node.input.first()).map_or(value, String::as_str);
+        if let Some(&index) = self.constants.get(value) {
+            return Some(&self.graph.initializer[index]);
+        }
+        self.producer(value).filter(|node| node.is("Constant"))?.attribute.first()?.t.as_ref()
+    }
+
+    pub fn constant(&self, value: &str) -> Option<HostTensor> {
+        to_host(self.constant_tensor(value)?)
+    }
+
+    pub fn floats(&self, value: &str) -> Option<HostTensor> {
+        self.constant(value).filter(|tensor| tensor.dtype() == DType::F32)
+    }
+
+    /// Returns the new constant's name.
+    pub fn add_constant(&mut self, tensor: &HostTensor) -> String {
+        let name = format!("rustops/constant_{}", self.graph.initializer.len());
+        self.constants.insert(name.clone(), self.graph.initializer.len());
+        self.graph.initializer.push(from_host(&name, tensor));
+        name
+    }
+
+    pub fn take(&mut self, index: usize) -> Option<Node> {
+        let node = self.nodes[index].take()?;
+        node.output.iter().for_each(|output| _ = self.producers.remove(output));
+        for input in &node.input {
+            self.readers.entry(input.clone()).or_default().retain(|&reader| reader != index);
+        }
+        Some(node)
+    }
+
+    /// Replaces whatever is at `index`.
+    pub fn put(&mut self, index: usize, node: Node) {
+        let replaced = self.take(index);
+        for input in node.input.iter().filter(|input| !input.is_empty()) {
+            self.readers.entry(input.clone()).or_default().push(index);
+        }
+        self.producers
+            .extend(node.output.iter().filter(|name| !name.is_empty()).map(|name| (name.clone(), index)));
+        self.nodes[index] = Some(node);
+        // A weight that has been superseded is freed now, so that passes do not pile up copies.
+        for input in replaced.iter().flat_map(|node| &node.input) {
+            if let Some(&constant) = self.constants.get(input).filter(|_| !self.is_read(input)) {
+                self.graph.initializer[constant].clear_raw_data();
+            }
+        }
+    }
+
+    /// Has `node`, the changed form of the one at `index`, also stand for its sole `reader`.
+    pub fn absorb(&mut self, index: usize, mut node: Node, reader: usize) {
+        node.output = self.take(reader).map(|reader| reader.output).unwrap_or_default();
+        self.put(index, node);
+        // The reader's place is after all of its inputs.
+        if let Some(node) = self.take(index) {
+            self.put(reader, node);
+        }
+    }
+}

@@ -1,0 +1,219 @@
+//! Convolution as one matrix product, for any kernel.
+//!
+//! A task plans its pixels' inputs into panels that stay in the L2 cache. It then finishes one band of output
+//! channels after another, so that each is written as a long run.
+
+use std::ops::Range;
+
+use fearless_simd::dispatch;
+use fearless_simd::prelude::*;
+
+use super::Geometry;
+use super::output::{Output, runs};
+use crate::Result;
+use crate::cpu::Cpu;
+use crate::cpu::gemm::{self, BAND, Row, TILE};
+use crate::cpu::panel::RowPlans;
+use crate::cpu::simd::{MAX_LANES, lanes, load, prefetch, store};
+use crate::cpu::tiling::{Task, Tiling, Work};
+
+/// The most weight columns that one pass takes. A tile's panel is then 288 KiB.
+const DEPTH: usize = 1152;
+
+/// Panel rows ahead to fetch, while gathering.
+const PREFETCH_ROWS: usize = 32;
+
+/// A weight's `rows`, in the order that [`convolve`] reads them.
+pub fn pack_weight(weight: &[f32], rows: usize) -> Vec<f32> {
+    let depth = weight.len() / rows;
+    let mut packed = vec![0.0; weight.len()];
+    for (pass, packed) in packed.chunks_mut(rows * DEPTH).enumerate() {
+        let len = packed.len() / rows;
+        gemm::pack(packed, len, |row| &weight[row * depth + pass * DEPTH..][..len]);
+    }
+    packed
+}
+
+/// The same for ConvTranspose's weight, which has its input `channels` first.
+pub fn pack_transposed_weight(weight: &[f32], channels: usize) -> Vec<f32> {
+    let rows = weight.len() / channels;
+    let transposed: Vec<_> =
+        (0..weight.len()).map(|index| weight[index % channels * rows + index / channels]).collect();
+    pack_weight(&transposed, rows)
+}
+
+/// Where a packed weight keeps the value of this row and column.
+pub fn packed_index([rows, depth]: [usize; 2], row: usize, column: usize) -> usize {
+    let (first_column, first_row) = (column - column % DEPTH, row - row % BAND);
+    let (len, band) = (DEPTH.min(depth - first_column), BAND.min(rows - first_row));
+    first_column * rows + first_row * len + (column - first_column) * band + row - first_row
+}
+
+pub fn convolve(
+    cpu: &Cpu,
+    geometry: &Geometry,
+    input: &[f32],
+    weight: &[f32],
+    output: &Output,
+) -> Result<()> {
+    let (rows, depth) = (geometry.rows, weight.len() / geometry.rows);
+    // Tiles run on from one image into the next, so that small maps waste few lanes.
+    let pixels = geometry.images * geometry.pixels[0] * geometry.pixels[1];
+    let kept_rows = if depth > DEPTH { DEPTH + rows } else { depth };
+    let tiling = Tiling::new(
+        [1, rows, pixels],
+        Work { unit: BAND, fill_cost: 8, rows_per_tile: kept_rows },
+        cpu.threads,
+    );
+    cpu.for_each(tiling.count(), |index| {
+        let task = tiling.task(index);
+        let tiles = task.tiles().len();
+        let (plans, runs) = (plan_rows(cpu, geometry, &task), plan_writes(geometry, output, &task));
+        let mut panels = cpu.scratch::<Row>(&[tiles, depth.min(DEPTH)])?;
+        // With one pass, every band's sums can use the same memory.
+        let kept_bands = if depth > DEPTH { task.channels.len().div_ceil(BAND) } else { 1 };
+        let mut sums = cpu.scratch::<Row>(&[kept_bands, tiles, BAND])?;
+        for start in (0..depth).step_by(DEPTH) {
+            let columns = start..depth.min(start + DEPTH);
+            let panels = &mut panels[..tiles * columns.len()];
+            dispatch!(cpu.level, simd => gather(simd, geometry, input, &plans, columns.clone(), panels));
+            for (band, first) in task.channels.clone().step_by(BAND).enumerate() {
+                let band_rows = first..task.channels.end.min(first + BAND);
+                let weight =
+                    &weight[packed_index([rows, depth], first, start)..][..band_rows.len() * columns.len()];
+                let sums = &mut sums[band % kept_bands * tiles * BAND..][..tiles * BAND];
+                let tiles =
+                    task.tiles().zip(panels.chunks(columns.len())).zip(sums.chunks_mut(BAND)).zip(&runs);
+                for (((pixels, panel), sums), runs) in tiles {
+                    let (sums, is_last) = (&mut sums[..band_rows.len()], columns.end == depth);
+                    if is_last && !geometry.doubles {
+                        for (channel, run) in
+                            band_rows.clone().flat_map(|row| runs.iter().map(move |run| (row, run)))
+                        {
+                            output.prefetch(channel, run.offset, run.columns.len());
+                        }
+                    }
+                    let multiply = if start == 0 { gemm::product } else { gemm::multiply };
+                    multiply(cpu.level, weight, panel, sums, pixels.len());
+                    if is_last {
+                        dispatch!(cpu.level, simd => write(simd, geometry, output, first, runs, sums));
+                    }
+                }
+            }
+        }
+        Ok(())
+    })
+}
+
+/// One plan for each tile and tap, in that order.
+fn plan_rows(cpu: &Cpu, geometry: &Geometry, task: &Task) -> RowPlans {
+    let Geometry { input: [height, width], kernel, axes: [down, across], pixels, .. } = *geometry;
+    // For each column of the kernel, the outputs at which it lies inside the image.
+    let inside = |tap: usize| {
+        let first_at =
+            |x: usize| (x + across.padding).saturating_sub(tap * across.dilation).div_ceil(across.stride);
+        first_at(0)..first_at(width)
+    };
+    let inside: Vec<_> = (0..kernel[1]).map(inside).collect();
+    let mut plans = RowPlans::new(lanes(cpu.level), across.stride);
+    for tile in task.tiles() {
+        let runs: Vec<_> =
+            runs(tile, pixels[1]).map(|run| (run.line / pixels[0], run.line % pixels[0], run)).collect();
+        for (i, (j, inside)) in (0..kernel[0]).flat_map(|i| inside.iter().enumerate().map(move |j| (i, j))) {
+            for &(image, row, run) in &runs {
+                let y = (row * down.stride + i * down.dilation).wrapping_sub(down.padding);
+                let (first, end) = (run.position.max(inside.start), (run.position + run.len).min(inside.end));
+                if y < height && first < end {
+                    let x = first * across.stride + j * across.dilation - across.padding;
+                    let column = run.column + first - run.position;
+                    plans.push(
+                        column..column + end - first,
+                        (image * geometry.channels * height + y) * width + x,
+                    );
+                }
+            }
+            plans.finish_plan();
+        }
+    }
+    plans
+}
+
+#[inline(always)]
+fn gather<S: Simd>(
+    simd: S,
+    geometry: &Geometry,
+    input: &[f32],
+    plans: &RowPlans,
+    columns: Range<usize>,
+    panels: &mut [Row],
+) {
+    let (taps, area) = (geometry.kernel[0] * geometry.kernel[1], geometry.input[0] * geometry.input[1]);
+    let (depth, tiles) = (columns.len(), panels.len() / columns.len());
+    let ahead = PREFETCH_ROWS.div_ceil(tiles * taps) * area;
+    let (mut plane, mut tap) = (columns.start / taps * area, columns.start % taps);
+    for row in 0..depth {
+        for tile in 0..tiles {
+            let upcoming = (plane + ahead).wrapping_add(plans.origin(tile * taps + tap));
+            for line in 0..TILE / MAX_LANES * geometry.axes[1].stride.min(2) {
+                prefetch(input, upcoming.wrapping_add(line * MAX_LANES));
+            }
+            plans.read(simd, tile * taps + tap, input, plane, &mut panels[tile * depth + row]);
+        }
+        (plane, tap) = if tap + 1 == taps { (plane + area, 0) } else { (plane, tap + 1) };
+    }
+}
+
+/// Columns of a tile that are neighbours in the output.
+struct Write {
+    columns: Range<usize>,
+    offset: usize,
+}
+
+fn plan_writes(geometry: &Geometry, output: &Output, task: &Task) -> Vec<Vec<Write>> {
+    let [height, width] = geometry.pixels;
+    let plan = |tile| {
+        let writes = runs(tile, if geometry.doubles { width } else { height * width }).map(|run| Write {
+            columns: run.column..run.column + run.len,
+            offset: match geometry.doubles {
+                true => output.offset(run.line / height, 4 * (run.line % height) * width + 2 * run.position),
+                false => output.offset(run.line, run.position),
+            },
+        });
+        writes.collect()
+    };
+    task.tiles().map(plan).collect()
+}
+
+#[inline(always)]
+fn write<S: Simd>(
+    simd: S,
+    geometry: &Geometry,
+    output: &Output,
+    first_row: usize,
+    writes: &[Write],
+    sums: &[Row],
+) {
+    if !geometry.doubles {
+        for (row, sums) in (first_row..).zip(sums) {
+            for Write { columns, offset } in writes {
+                // SAFETY: no other task has this row of this tile.
+                unsafe { output.write(simd, row, *offset, &sums[columns.clone()]) };
+            }
+        }
+        return;
+    }
+    // Rows count through (channel, y, x) of the 2x2 kernel, so each pair interleaves into one line.
+    for (pair, sums) in (first_row / 2..).zip(sums.chunks_exact(2)) {
+        let mut line = [0.0; 2 * TILE];
+        for column in (0..TILE).step_by(S::f32s::LEN) {
+            let (low, high) = load(simd, &sums[0][column..]).interleave(load(simd, &sums[1][column..]));
+            store::<S>(low, &mut line[2 * column..]);
+            store::<S>(high, &mut line[2 * column + S::f32s::LEN..]);
+        }
+        for Write { columns, offset } in writes {
+            let offset = offset + pair % 2 * output.shape[3];
+            // SAFETY: as above.
+            unsafe { output.write(simd, pair / 2, offset, &line[2 * columns.start..2 * columns.end]) };
+        }
+    }
+}
