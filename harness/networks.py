@@ -1,69 +1,88 @@
-"""A small network with a custom op in its middle, for the tools' tests."""
+"""Convolutional networks with seeded weights, built layer by layer."""
 
-from pathlib import Path
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import DTypeLike
 from onnx import helper
 
 from harness import graphs
-from harness.graphs import Tensors
-
-INPUT = "images/input:0"
-OUTPUT = "output"
-NODES = ["stem", "stem_relu", "offset", "mask", "mask_sigmoid", "deform", "deform_relu", "sum", "head"]
+from harness.graphs import Array, Tensors
 
 
-def weights() -> Tensors:
-    rng = np.random.default_rng(0)
-    channels = {"stem": (8, 3), "offset": (18, 8), "mask": (9, 8), "deform": (8, 8), "head": (2, 8)}
-    return {f"{name}.w": rng.normal(0, 0.15, (*sizes, 3, 3)) for name, sizes in channels.items()}
+class Network:
+    """Each method adds a node, and returns the name of its output. The input is "x"."""
+
+    def __init__(self, channels: int) -> None:
+        self.nodes: list[onnx.NodeProto] = []
+        self.constants: Tensors = {}
+        self.channels = {"x": channels}
+        self.rng = np.random.default_rng(0)
+
+    def constant(self, array: Array) -> str:
+        name = f"constant{len(self.constants)}"
+        self.constants[name] = array
+        return name
+
+    def random(self, *shape: int, scale: float = 1.0, mean: float = 0.0) -> str:
+        return self.constant(
+            self.rng.standard_normal(shape, np.float32) * np.float32(scale) + np.float32(mean)
+        )
+
+    def op(self, op: str, *inputs: str, channels: int | None = None, **attributes: Any) -> str:
+        name = f"{op}{len(self.nodes)}"
+        self.nodes.append(helper.make_node(op, inputs, [name], name=name, **attributes))
+        self.channels[name] = channels or self.channels.get(inputs[0], 0)
+        return name
+
+    def conv(self, x: str, outputs: int, kernel: int = 3, stride: int = 1, group: int = 1) -> str:
+        inputs = self.channels[x] // group
+        weight = self.random(outputs, inputs, kernel, kernel, scale=(2 / (inputs * kernel**2)) ** 0.5)
+        settings: dict[str, Any] = {"pads": [kernel // 2] * 4, "strides": [stride] * 2, "group": group}
+        return self.op("Conv", x, weight, self.random(outputs, scale=0.1), channels=outputs, **settings)
+
+    def up_conv(self, x: str, outputs: int) -> str:
+        weight = self.random(self.channels[x], outputs, 2, 2, scale=self.channels[x] ** -0.5)
+        return self.op(
+            "ConvTranspose", x, weight, self.random(outputs, scale=0.1), channels=outputs, strides=[2, 2]
+        )
+
+    def batch_norm(self, x: str) -> str:
+        return self.op(
+            "BatchNormalization", x, *(self.random(self.channels[x], scale=0.1, mean=m) for m in (1, 0, 0, 1))
+        )
+
+    def block(self, x: str, outputs: int, layers: int = 2) -> str:
+        for _ in range(layers):
+            x = self.op("Relu", self.conv(x, outputs))
+        return x
+
+    def pool(self, x: str) -> str:
+        return self.op("MaxPool", x, kernel_shape=[2, 2], strides=[2, 2])
+
+    def model(self, outputs: Sequence[str], opset: int = 13) -> onnx.ModelProto:
+        image = graphs.value("x", ["batch", self.channels["x"], "height", "width"])
+        results = [graphs.value(name, ["batch", None, None, None]) for name in outputs]
+        return graphs.model(self.nodes, [image], results, self.constants, opset)
 
 
-def network(change: tuple[str, ...] = (), dtype: DTypeLike = np.float32) -> onnx.ModelProto:
-    """Each node named in `change` has one weight altered. A node's output is named `/NAME/out:0`."""
-
-    def node(op: str, name: str, sources: list[str], **attributes: Any) -> onnx.NodeProto:
-        inputs = [f"/{source}/out:0" if source in NODES else source for source in sources]
-        output = OUTPUT if name == NODES[-1] else f"/{name}/out:0"
-        return helper.make_node(op, inputs, [output], name, **attributes)
-
-    def conv(name: str, source: str) -> onnx.NodeProto:
-        return node("Conv", name, [source, f"{name}.w"], pads=[1, 1, 1, 1])
-
-    deform_inputs = ["stem_relu", "offset", "mask_sigmoid", "deform.w"]
-    nodes = [
-        conv("stem", INPUT),
-        node("Relu", "stem_relu", ["stem"]),
-        conv("offset", "stem_relu"),
-        conv("mask", "stem_relu"),
-        node("Sigmoid", "mask_sigmoid", ["mask"]),
-        node("MMCVModulatedDeformConv2d", "deform", deform_inputs, domain="mmdeploy", padding=[1, 1]),
-        node("Relu", "deform_relu", ["deform"]),
-        node("Add", "sum", ["deform_relu", "stem_relu"]),
-        conv("head", "sum"),
-    ]
-    constants = {name: array.astype(dtype) for name, array in weights().items()}
-    for name in change:
-        constants[f"{name}.w"][1, 1, 1, 1] += 2
-    ports = [
-        graphs.value(name, ["batch", channels, "h", "w"], dtype)
-        for name, channels in [(INPUT, 3), (OUTPUT, 2)]
-    ]
-    return graphs.model(nodes, ports[:1], ports[1:], constants)
+def vgg16() -> onnx.ModelProto:
+    """Its thirteen convolutions, as detectors and perceptual losses use them."""
+    network, x = Network(3), "x"
+    for outputs, layers in [(64, 2), (128, 2), (256, 3), (512, 3), (512, 3)]:
+        x = network.pool(network.block(x, outputs, layers))
+    return network.model([x])
 
 
-def image() -> Tensors:
-    return {INPUT: np.random.default_rng(1).normal(size=(2, 3, 10, 12)).astype(np.float32)}
-
-
-def save(folder: Path, content: onnx.ModelProto | Tensors, **options: Any) -> Path:
-    """Writes a model, or a dict of arrays, to a new file in `folder`."""
-    stem = folder / f"file{len(list(folder.iterdir()))}"
-    if isinstance(content, dict):
-        np.savez(stem, allow_pickle=True, **content)
-        return stem.with_suffix(".npz")
-    onnx.save(content, stem.with_suffix(".onnx"), **options)
-    return stem.with_suffix(".onnx")
+def unet(widths: Sequence[int] = (32, 64, 128, 256)) -> onnx.ModelProto:
+    network, x, skips = Network(3), "x", []
+    for width in widths:
+        skips.append(network.block(x, width))
+        x = network.pool(skips[-1])
+    x = network.block(x, 2 * widths[-1])
+    for width, skip in zip(reversed(widths), reversed(skips), strict=True):
+        x = network.block(
+            network.op("Concat", skip, network.up_conv(x, width), channels=2 * width, axis=1), width
+        )
+    return network.model([network.conv(x, 2, kernel=1)])

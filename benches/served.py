@@ -1,0 +1,31 @@
+"""Models in a real Triton, timed by its own statistics."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+
+from benches.timing import Trial
+from harness.graphs import Tensors
+from harness.server import Server
+
+PHASES = ("compute_input", "compute_infer", "compute_output")
+
+
+@contextmanager
+def serving(threads: int, flags: Sequence[str] = ()) -> Iterator[Server]:
+    with Server(flags=[f"--backend-config=rustops,intra_op_thread_count={threads}", *flags]) as server:
+        yield server
+
+
+def phase_seconds(server: Server, model: str) -> list[float]:
+    """The time that all requests so far have spent in each phase inside the backend."""
+    statistics = server.statistics(model)["inference_stats"]
+    return [statistics[phase]["ns"] / 1e9 for phase in PHASES]
+
+
+def served(server: Server, model: str, inputs: Tensors) -> Trial:
+    def trial() -> float:
+        before = sum(phase_seconds(server, model))
+        server.http.infer(model, inputs)
+        return sum(phase_seconds(server, model)) - before
+
+    return trial
