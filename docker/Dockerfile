@@ -32,7 +32,7 @@ RUN pip install --no-deps --target /wheel --requirement /triton.txt \
 FROM ${DEBIAN_IMAGE} AS cpu
 COPY --from=triton-wheel /triton /opt/tritonserver
 COPY --from=dist / /opt/tritonserver
-COPY docker/healthcheck /usr/local/bin/
+COPY --chmod=755 docker/healthcheck /usr/local/bin/
 RUN install -d /models
 ENV PATH=/opt/tritonserver/bin:${PATH} RUSTOPS_HOST=0.0.0.0 ORT_DISABLE_TELEMETRY=1
 USER 1000:1000
@@ -46,7 +46,7 @@ COPY --from=dist /backends/rustops/libtriton_rustops.so /opt/tritonserver/backen
 COPY --from=dist /bin /opt/tritonserver/bin
 COPY --from=dist /lib /opt/tritonserver/lib
 COPY --from=dist /share /opt/tritonserver/share
-COPY docker/healthcheck /usr/local/bin/
+COPY --chmod=755 docker/healthcheck /usr/local/bin/
 RUN install -d /models
 ENV PATH=/opt/tritonserver/bin:${PATH} RUSTOPS_HOST=0.0.0.0 ORT_DISABLE_TELEMETRY=1
 USER 1000:1000

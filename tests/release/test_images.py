@@ -71,6 +71,7 @@ def cpu_image(tmp_path_factory):
 @contextmanager
 def container(image, models):
     """Runs the image's own command, with free ports added. Checks its user and its health on the way."""
+    subprocess.run(["chmod", "-R", "a+rX", models], check=True)
     name = f"rustops-check-{uuid.uuid4()}"
     command = podman("inspect", '--format={{join .Config.Cmd " "}}', image).split()
     options = [
