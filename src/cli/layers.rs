@@ -4,6 +4,7 @@
 //! reader has run, and can be replaced before that.
 
 use std::collections::{BTreeSet, HashMap, HashSet};
+use std::io::Write;
 use std::rc::Rc;
 
 use rustops::graph::onnx::{Graph, Model, Node, Tensor, ValueInfo};
@@ -47,8 +48,6 @@ pub struct Layers {
     done: usize,
     last_reader: HashMap<String, usize>,
     live: Tensors,
-    /// ONNX Runtime reads a model that needs no rewriting from its file.
-    scratch: NamedTempFile,
 }
 
 impl Layers {
@@ -83,7 +82,6 @@ impl Layers {
             steps,
             done: 0,
             live: inputs,
-            scratch: NamedTempFile::with_suffix(".onnx").map_err(Error::unavailable)?,
         })
     }
 
@@ -135,8 +133,10 @@ impl Layers {
                 graph.initializer.extend(self.weights.get(name).cloned());
             }
         }
-        let file = OnnxFile { path: self.scratch.path().to_owned(), model };
-        std::fs::write(&file.path, file.to_bytes()?).map_err(unwritable(&file.path))?;
+        // ONNX Runtime reads a model that needs no rewriting from its file.
+        let mut scratch = NamedTempFile::with_suffix(".onnx").map_err(Error::unavailable)?;
+        let file = OnnxFile { path: scratch.path().to_owned(), model };
+        scratch.write_all(&file.to_bytes()?).map_err(unwritable(&file.path))?;
         infer(&self.engine.load(file)?, &inputs)
     }
 
