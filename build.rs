@@ -83,7 +83,7 @@ fn compile(nvcc: &Path, source: &Path, out: &Path) -> String {
         refuse_spills(&report);
         fs::rename(unchecked, &fatbin).expect("OUT_DIR is writable");
     }
-    format!("({family:?}, &Aligned(*include_bytes!({fatbin:?}))),")
+    format!("({family:?}, &Fatbin(*include_bytes!({fatbin:?}))),")
 }
 
 fn refuse_spills(report: &str) {

@@ -11,6 +11,7 @@ use cudarc::driver::sys;
 use super::device::Device;
 use super::driver::{call, get};
 use super::faults::Faults;
+use super::modules::Kernel;
 use super::stream::{StreamState, queue_copy};
 use super::{Fault, Floats, Gemm, Pointer, View};
 use crate::tensor::{DType, element_count};
@@ -94,7 +95,8 @@ impl<'a> Gpu<'a> {
     /// # Safety
     /// `P` is the `#[repr(C)]` twin of the kernel's struct. Given these values, the kernel stays inside the
     /// call's tensors and workspace, and writes no input.
-    pub unsafe fn launch<P>(&self, kernel: &'static str, grid: Grid, parameters: &P) -> Result<()> {
+    pub unsafe fn launch<P>(&self, kernel: impl Into<Kernel>, grid: Grid, parameters: &P) -> Result<()> {
+        let kernel = kernel.into();
         if grid.blocks == 0 {
             return Ok(());
         }
@@ -113,7 +115,7 @@ impl<'a> Gpu<'a> {
         let launched = self.device.modules.function(kernel).and_then(|function| unsafe {
             call!(cuLaunchKernel(function, blocks, 1, 1, threads, 1, 1, 0, stream, ptr::null_mut(), extra))
         });
-        launched.map_err(|error| error.within(format!("kernel {kernel}")))
+        launched.map_err(|error| error.within(format!("kernel {}", kernel.name)))
     }
 
     /// # Safety

@@ -15,7 +15,7 @@ pub use blas::{Gemm, Matrix};
 pub use device::{DeviceInfo, device_info};
 pub use faults::Fault;
 pub use gpu::{BLOCK, Gpu, Grid};
-pub use modules::has_kernels;
+pub use modules::{Fatbin, Kernel, has_kernels};
 pub use stream::{Buffer, Stream};
 pub use transpose::Transpose;
 pub use views::{Floats, Ints, Pointer, View};
