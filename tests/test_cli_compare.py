@@ -100,6 +100,15 @@ def test_odd_values_shapes_and_integers(tmp_path, own, reference, diverges):
     assert row_for(tmp_path, np.array(own), np.array(reference))["diverges"] == diverges
 
 
+def test_a_divergence_is_reported_though_the_next_layer_cannot_run_on_it(tmp_path):
+    model = negation()
+    model.graph.node.append(helper.make_node("Add", ["x", "y"], ["z"]))
+    saved = save(tmp_path, {"x": np.ones(2, "f4"), "y": np.ones(3, "f4")})
+    result = tool.run("compare", save(tmp_path, model), "--against", saved, "--isolate")
+    assert result.returncode == 1 and "shape [2], not [3]" in result.stdout
+    assert "stopped at node 'z'" in result.stderr
+
+
 def test_a_reference_that_cannot_serve_is_refused(tmp_path):
     model = save(tmp_path, negation())
     for against, cause in [

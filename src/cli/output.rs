@@ -84,8 +84,8 @@ pub fn unwritable<E: Display>(path: &Path) -> impl Fn(E) -> Error {
 
 /// Replaces `path` only once `write` has succeeded.
 pub fn write_file<T>(path: &Path, write: impl FnOnce(&mut File) -> Result<T>) -> Result<T> {
-    // A device or a pipe, such as /dev/stdout, must not be replaced.
-    if path.exists() && !path.is_file() {
+    // A link, a device or a pipe, such as /dev/stdout, must not be replaced.
+    if path.symlink_metadata().is_ok_and(|own| !own.is_file()) {
         return write(&mut File::create(path).map_err(unwritable(path))?);
     }
     let folder = path.parent().unwrap_or(Path::new(""));

@@ -19,7 +19,7 @@ use rustops::{Result, ensure};
 use super::engine::EngineChoice;
 use super::inputs::InputChoice;
 use super::layers::Layers;
-use super::output::{Format, progress, unwritable, write_file};
+use super::output::{Format, one_line, progress, unwritable, write_file};
 use super::profile::{self, Profile};
 use super::tensors;
 
@@ -109,9 +109,17 @@ fn walk(
 ) -> Result<Vec<LayerRow>> {
     let bar = progress(layers.nodes().len(), "Comparing layers");
     let (mut rows, mut has_diverged) = (Vec::new(), false);
-    while !(has_diverged && arguments.fail_fast)
-        && let Some(layer) = layers.advance()?
-    {
+    while !(has_diverged && arguments.fail_fast) {
+        let layer = match layers.advance() {
+            Ok(Some(layer)) => layer,
+            Ok(None) => break,
+            // It may be a consequence, and the divergence is what the user came for.
+            Err(error) if has_diverged => {
+                bar.suspend(|| eprintln!("note: stopped at {}", one_line(error)));
+                break;
+            }
+            Err(error) => return Err(error),
+        };
         for (tensor, own) in layer.outputs {
             tolerance.after_half |= is_half(&own);
             let Some(expected) = reference.take(&tensor)? else { continue };
