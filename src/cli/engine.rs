@@ -68,6 +68,9 @@ pub struct EngineChoice {
     /// Let TensorRT compute in f16
     #[arg(long)]
     fp16: bool,
+    /// Leave out the rewrites that rustops makes for speed on the CPU
+    #[arg(long)]
+    no_rewriting: bool,
     #[command(flatten)]
     libraries: Libraries,
 }
@@ -75,6 +78,7 @@ pub struct EngineChoice {
 impl EngineChoice {
     pub fn start(&self, device: Device) -> Result<Engine> {
         let mut engine = self.libraries.engine()?;
+        engine.options.no_rewriting = self.no_rewriting;
         if device != Device::Cpu {
             let stream = Stream::new(0).map_err(|error| error.within(format!("cannot use {device}")))?;
             let precision = ("trt_fp16_enable".to_owned(), u8::from(self.fp16).to_string());
