@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 from harness import graphs, tool
-from harness.networks import INPUT, NODES, OUTPUT, image, network, save
+from harness.small_network import INPUT, NODES, OUTPUT, image, network, save
 
 
 @pytest.fixture

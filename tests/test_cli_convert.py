@@ -8,7 +8,7 @@ import pytest
 from onnx import helper
 
 from harness import graphs, paths, sessions, tool
-from harness.networks import image, network, save
+from harness.small_network import image, network, save
 
 RNG = np.random.default_rng(0)
 

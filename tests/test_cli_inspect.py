@@ -7,7 +7,7 @@ import pytest
 from onnx import helper
 
 from harness import graphs, paths, sessions, tool
-from harness.networks import INPUT, OUTPUT, image, network, save
+from harness.small_network import INPUT, OUTPUT, image, network, save
 
 
 def test_a_model_that_can_be_served(tmp_path):

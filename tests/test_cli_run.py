@@ -6,7 +6,7 @@ import pytest
 from onnx import helper, numpy_helper
 
 from harness import graphs, paths, sessions, tool
-from harness.networks import INPUT, NODES, OUTPUT, image, network, save
+from harness.small_network import INPUT, NODES, OUTPUT, image, network, save
 
 TYPES = ["f2", "f4", "f8", "i1", "i2", "i4", "i8", "u1", "u2", "u4", "u8", "?"]
 

@@ -9,7 +9,7 @@ import pytest
 from onnx import helper
 
 from harness import graphs, paths, sessions, tool
-from harness.networks import save
+from harness.small_network import save
 
 RELEASE = paths.ROOT / "target/release"
 LIBRARY = RELEASE / "libown_op.so"

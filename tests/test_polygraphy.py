@@ -8,7 +8,7 @@ import sys
 import pytest
 
 from harness import paths, tool
-from harness.networks import INPUT, NODES, network, save
+from harness.small_network import INPUT, NODES, network, save
 
 ENTRY_POINT = "[polygraphy.run.plugins]\nrustops = rustops.polygraphy:export_argument_groups\n"
 SHAPE = ["--input-shapes", f"{INPUT}:[1,3,8,8]"]
