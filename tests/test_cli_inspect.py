@@ -14,6 +14,7 @@ def test_a_model_that_can_be_served(tmp_path):
     found = tool.report("inspect", save(tmp_path, network()), status=0)
     assert found["inputs"] == [{"name": INPUT, "dtype": "f32", "shape": ["batch", 3, "h", "w"]}]
     assert found["can_batch"]
+    assert any("deform" in rewrite["nodes"] for rewrite in found["rewrites"])
     assert found["custom_ops"] == [
         {"op": "mmdeploy::MMCVModulatedDeformConv2d", "nodes": 1, "runs_on": "rustops: CPU and CUDA"}
     ]

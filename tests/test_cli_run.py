@@ -99,7 +99,9 @@ def test_random_inputs_follow_the_shape_and_the_seed(tmp_path, model):
 
 
 def test_a_profile_accounts_for_the_run(model):
-    profile = tool.report("run", model, "--shape", f"{INPUT}=1x3x32x32", "--profile", status=0)["profile"]
+    profile = tool.report(
+        "run", model, "--shape", f"{INPUT}=1x3x32x32", "--profile", "--no-rewriting", status=0
+    )["profile"]
     deform = next(cost for cost in profile["by_node"] if cost["name"] == NODES[5])
     assert (deform["op"], deform["calls"], profile["runs"]) == ("MMCVModulatedDeformConv2d", 1, 5)
     by_op, by_node = (sum(cost["ms"] for cost in profile[kind]) for kind in ("by_op", "by_node"))

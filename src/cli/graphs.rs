@@ -3,8 +3,8 @@
 use std::cmp::Reverse;
 use std::collections::{BTreeSet, BinaryHeap, HashMap};
 
-use rustops::graph::OnnxFile;
 use rustops::graph::onnx::{Graph, Model, Node, ValueInfo};
+use rustops::graph::{OnnxFile, Rewrite, claim, optimize};
 use rustops::{Result, bail, ensure};
 
 /// A node's name, or that of its output if it has none.
@@ -88,4 +88,9 @@ pub fn is_default_domain(domain: &str) -> bool {
 /// Such as `mmdeploy::grid_sampler`.
 pub fn qualified(domain: &str, op: &str) -> String {
     if is_default_domain(domain) { op.to_owned() } else { format!("{domain}::{op}") }
+}
+
+/// What loading the model on the CPU would rewrite for speed.
+pub fn rewrites(mut model: Model) -> Vec<Rewrite> {
+    claim(&mut model).map(|_| optimize(&mut model).rewrites).unwrap_or_default()
 }

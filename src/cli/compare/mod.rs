@@ -141,10 +141,12 @@ fn fused_away(layers: &Layers, whole: &Profile) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::<_, usize>::new();
     for node in layers.nodes() {
         let own = rustops::ops::find(node.domain(), node.op_type());
-        *counts.entry(own.map_or(node.op_type(), |op| op.name).to_owned()).or_default() += 1;
+        let op = own.map_or(node.op_type(), |op| op.name);
+        // Rewriting renames each kind of convolution, so they are counted together.
+        *counts.entry(if op.contains("Conv") { "Conv" } else { op }.to_owned()).or_default() += 1;
     }
     for kernel in &whole.by_op {
-        // A kernel such as FusedConv stands for the op that it is named after.
+        // A kernel such as FusedGemm stands for the op that it is named after.
         let op = counts.keys().filter(|&op| kernel.op.contains(op)).max_by_key(|op| op.len()).cloned();
         if let Some(count) = op.and_then(|op| counts.get_mut(&op)) {
             *count = count.saturating_sub(kernel.calls);

@@ -5,14 +5,14 @@ use std::path::Path;
 use rustops::Result;
 use rustops::graph::nodes::{all_nodes, count_ops};
 use rustops::graph::onnx::Node;
-use rustops::graph::{Extent, OnnxFile, Signature, Value};
+use rustops::graph::{Extent, OnnxFile, Rewrite, Signature, Value};
 use rustops::ops::{self, Attributes};
 use rustops::runtime::OpUse;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
 use crate::cli::engine::Libraries;
-use crate::cli::graphs::{label, opset, qualified};
+use crate::cli::graphs::{label, opset, qualified, rewrites};
 use crate::cli::output::{Report, counted, one_line, table};
 
 #[derive(Serialize)]
@@ -25,6 +25,8 @@ pub struct Findings {
     batching_obstacle: Option<String>,
     custom_ops: Vec<CustomOp>,
     missing_ops: Vec<String>,
+    /// On this machine's CPU.
+    rewrites: Vec<Rewritten>,
     /// Whatever else stops the model from loading.
     faults: Vec<String>,
 }
@@ -44,6 +46,12 @@ struct CustomOp {
     op: String,
     nodes: usize,
     runs_on: &'static str,
+}
+
+#[derive(Serialize)]
+struct Rewritten {
+    description: &'static str,
+    nodes: Vec<String>,
 }
 
 pub fn inspect(path: &Path, libraries: &Libraries) -> Result<Findings> {
@@ -86,6 +94,10 @@ pub fn inspect(path: &Path, libraries: &Libraries) -> Result<Findings> {
         custom_ops: custom_ops.collect(),
         missing_ops: missing.iter().map(|op| qualified(&op.domain, &op.name)).collect(),
         faults,
+        rewrites: rewrites(file.model.clone())
+            .into_iter()
+            .map(|Rewrite { description, nodes }| Rewritten { description, nodes })
+            .collect(),
     })
 }
 
@@ -125,6 +137,9 @@ impl Report for Findings {
         table("Outputs", self.outputs.iter().map(Port::cells));
         let row = |op: &CustomOp| [op.op.clone(), counted(op.nodes, "node"), op.runs_on.to_owned()];
         table("Custom ops", self.custom_ops.iter().map(row));
+        let row =
+            |rewrite: &Rewritten| [counted(rewrite.nodes.len(), "node"), rewrite.description.to_owned()];
+        table("Rewrites for speed on this CPU", self.rewrites.iter().map(row));
         match &self.batching_obstacle {
             None => println!("It can batch."),
             Some(reason) => println!("It cannot batch, since {}.", one_line(reason)),
