@@ -26,7 +26,7 @@ demo: dist .deps/triton/.done
 serve: dist .deps/triton/.done
 	dist/bin/rustops serve --tritonserver .deps/triton/pytriton/tritonserver/bin/tritonserver $(or $(ARGS),model_repository)
 
-test: dist .deps/triton/.done .deps/oldest-ort/.done .deps/polygraphy/.done
+test: dist .deps/triton/.done .deps/oldest-ort/.done .deps/polygraphy/.done .deps/peers/.done
 	cargo test --locked
 	$(BIN)/python -m pytest
 
