@@ -96,7 +96,12 @@ impl HostTensor {
     /// A tensor whose every byte is `byte`.
     pub fn filled(dtype: DType, shape: &[usize], byte: u8) -> Self {
         let bytes = shape.iter().product::<usize>() * dtype.size();
-        Self { dtype, shape: shape.to_vec(), words: vec![u64::from_ne_bytes([byte; 8]); bytes.div_ceil(8)] }
+        // The last word's spare bytes stay 0, so that equal tensors compare equal.
+        let mut tensor = Self { dtype, shape: shape.to_vec(), words: vec![0; bytes.div_ceil(8)] };
+        if byte != 0 {
+            tensor.bytes_mut().fill(byte);
+        }
+        tensor
     }
 
     /// # Panics

@@ -52,6 +52,7 @@ impl Activation {
         output: &mut [f32],
     ) {
         let (low, high) = (V::splat(simd, self.low), V::splat(simd, self.high));
+        let only_raises = self.slope == 1.0 && self.high == f32::INFINITY;
         for vector in 0..output.len().div_ceil(V::LEN) {
             // The last vector overlaps the one before it, rather than running past the end.
             let start = (vector * V::LEN).min(output.len() - V::LEN);
@@ -59,9 +60,14 @@ impl Activation {
             if let Some(residual) = residual {
                 value += V::from_slice(simd, &residual[start..][..V::LEN]);
             }
-            value = value.simd_lt(0.0).select(value * self.slope, value);
+            if !only_raises {
+                value = value.simd_lt(0.0).select(value * self.slope, value);
+            }
             value = value.simd_lt(low).select(low, value);
-            value.simd_gt(high).select(high, value).store_slice(&mut output[start..][..V::LEN]);
+            if !only_raises {
+                value = value.simd_gt(high).select(high, value);
+            }
+            value.store_slice(&mut output[start..][..V::LEN]);
         }
     }
 }

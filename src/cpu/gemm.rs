@@ -6,13 +6,16 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
-use super::simd::{load, store};
+use super::simd::{load, prefetch, store};
 
 /// Pixels in a panel: four AVX-512 vectors.
 pub const TILE: usize = 64;
 
 /// Weight rows multiplied at once. Their sums take 24 of 32 registers, or 12 of 16.
 pub const BAND: usize = 6;
+
+/// Weights ahead to fetch. A whole network's do not fit in any cache.
+const WEIGHTS_AHEAD: usize = 1024;
 
 /// One channel's values at the pixels of a tile.
 pub type Row = [f32; TILE];
@@ -112,6 +115,7 @@ fn multiply_strip<S: Simd, const ROWS: usize, const VECTORS: usize>(
     let zeros = [S::f32s::splat(simd, 0.0); VECTORS];
     let mut products = [zeros; ROWS];
     for (weights, values) in weights.iter().zip(panel) {
+        prefetch(weights, WEIGHTS_AHEAD);
         let mut vectors = zeros;
         for vector in 0..VECTORS {
             vectors[vector] = load(simd, &values[start + vector * lanes..]);

@@ -17,4 +17,4 @@ pub mod tiling;
 pub mod warp;
 
 pub use shared::SharedSlice;
-pub use system::{Cpu, Host, Scratch, SerialHost, available_threads};
+pub use system::{Cpu, Host, Scratch, SerialHost, available_threads, prefer_huge_pages};

@@ -77,8 +77,21 @@ impl RowPlans {
     pub fn read<S: Simd>(&self, simd: S, plan: usize, values: &[f32], start: usize, row: &mut Row) {
         let (pieces, is_unbroken) = &self.plans[plan];
         let pieces = &self.pieces[pieces.clone()];
-        if *is_unbroken && self.step == 1 {
-            return row.copy_from_slice(&values[start + pieces[0].origin as usize..][..TILE]);
+        if *is_unbroken {
+            let origin = start.wrapping_add_signed(pieces[0].origin);
+            match (self.step, values.get(origin..origin + self.step * TILE)) {
+                (1, Some(run)) => return row.copy_from_slice(&run[..TILE]),
+                (2, Some(run)) => {
+                    let lanes = S::f32s::LEN;
+                    for (pair, columns) in
+                        run[..2 * TILE].chunks_exact(2 * lanes).zip(row.chunks_exact_mut(lanes))
+                    {
+                        store::<S>(load(simd, pair).unzip_low(load(simd, &pair[lanes..])), columns);
+                    }
+                    return;
+                }
+                _ => {}
+            }
         }
         *row = [0.0; TILE];
         for piece in pieces {

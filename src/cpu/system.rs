@@ -15,11 +15,25 @@ use crate::{Error, Result};
 /// One cache line, and one AVX-512 vector.
 const ALIGNMENT: usize = 64;
 
+/// More than a task takes for itself, which is too often for a system call.
+const LARGE_SCRATCH: usize = 8 << 20;
+
 /// The cores that the affinity mask and the cgroup quota allow.
 pub fn available_threads() -> usize {
     static THREADS: LazyLock<usize> =
         LazyLock::new(|| std::thread::available_parallelism().map_or(1, usize::from));
     *THREADS
+}
+
+/// Asks for huge pages behind a large buffer. Kernels walk many planes at once, and each is another page.
+pub fn prefer_huge_pages(start: *mut u8, bytes: usize) {
+    const HUGE_PAGE: usize = 2 << 20;
+    let skipped = start.align_offset(HUGE_PAGE);
+    let len = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
+    if len > 0 {
+        // SAFETY: the advice changes no contents, and is ignored where it does not apply.
+        unsafe { libc::madvise(start.wrapping_add(skipped).cast(), len, libc::MADV_HUGEPAGE) };
+    }
 }
 
 /// A thread pool and an allocator. ONNX Runtime's are the usual ones.
@@ -113,6 +127,9 @@ impl<'a> Cpu<'a> {
         let Some((bytes, memory)) = bytes.zip(memory) else {
             return Err(Error::unavailable(format!("out of memory for scratch space of shape {shape:?}")));
         };
+        if bytes > LARGE_SCRATCH {
+            prefer_huge_pages(memory.as_ptr(), bytes);
+        }
         Ok(Scratch { host: self.host, memory, len: bytes / size_of::<T>(), element: PhantomData })
     }
 }

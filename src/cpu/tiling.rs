@@ -9,7 +9,7 @@ const TASKS_PER_THREAD: usize = 8;
 
 /// The rows that a task keeps take a third of a 1 MiB L2 cache at most. Its tiles share the weights there.
 const KEPT_BYTES: usize = 320 << 10;
-const MOST_TILES: usize = 8;
+const MOST_TILES: usize = 16;
 
 /// What a kernel's tasks are like.
 pub struct Work {

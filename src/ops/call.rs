@@ -7,8 +7,8 @@ use std::marker::PhantomData;
 use half::f16;
 
 use super::{Declaration, Dim, Op, Shapes};
-use crate::cpu::Cpu;
 use crate::cpu::floats::{Floats, fill_halves};
+use crate::cpu::{Cpu, prefer_huge_pages};
 use crate::tensor::{DType, Element, HostTensor, element_count};
 use crate::{Error, Result, bail, ensure};
 
@@ -204,8 +204,10 @@ impl<'a> Call<'a, Cpu<'a>> {
         if len == 0 {
             return Ok(bytemuck::cast_slice_mut::<u64, u8>(&mut []));
         }
+        let bytes = len * self.output_dtype(output)?.size();
+        prefer_huge_pages(address, bytes);
         // SAFETY: `Outputs` vouches for the memory, and `allocate` hands it out only once.
-        Ok(unsafe { std::slice::from_raw_parts_mut(address, len * self.output_dtype(output)?.size()) })
+        Ok(unsafe { std::slice::from_raw_parts_mut(address, bytes) })
     }
 
     pub fn output<T: Element>(&self, output: usize, count: Option<usize>) -> Result<&'a mut [T]> {

@@ -59,50 +59,71 @@ pub fn convolve(
     let (rows, depth) = (geometry.rows, weight.len() / geometry.rows);
     // Tiles run on from one image into the next, so that small maps waste few lanes.
     let pixels = geometry.images * geometry.pixels[0] * geometry.pixels[1];
-    let kept_rows = if depth > DEPTH { DEPTH + rows } else { depth };
-    let tiling = Tiling::new(
-        [1, rows, pixels],
-        Work { unit: BAND, fill_cost: 8, rows_per_tile: kept_rows },
-        cpu.threads,
-    );
-    cpu.for_each(tiling.count(), |index| {
-        let task = tiling.task(index);
-        let tiles = task.tiles().len();
-        let (plans, runs) = (plan_rows(cpu, geometry, &task), plan_writes(geometry, output, &task));
-        let mut panels = cpu.scratch::<Row>(&[tiles, depth.min(DEPTH)])?;
-        // With one pass, every band's sums can use the same memory.
-        let kept_bands = if depth > DEPTH { task.channels.len().div_ceil(BAND) } else { 1 };
-        let mut sums = cpu.scratch::<Row>(&[kept_bands, tiles, BAND])?;
-        for start in (0..depth).step_by(DEPTH) {
-            let columns = start..depth.min(start + DEPTH);
-            let panels = &mut panels[..tiles * columns.len()];
-            dispatch!(cpu.level, simd => gather(simd, geometry, input, &plans, columns.clone(), panels));
-            for (band, first) in task.channels.clone().step_by(BAND).enumerate() {
-                let band_rows = first..task.channels.end.min(first + BAND);
-                let weight =
-                    &weight[packed_index([rows, depth], first, start)..][..band_rows.len() * columns.len()];
-                let sums = &mut sums[band % kept_bands * tiles * BAND..][..tiles * BAND];
-                let tiles =
-                    task.tiles().zip(panels.chunks(columns.len())).zip(sums.chunks_mut(BAND)).zip(&runs);
-                for (((pixels, panel), sums), runs) in tiles {
-                    let (sums, is_last) = (&mut sums[..band_rows.len()], columns.end == depth);
-                    if is_last && !geometry.doubles {
-                        for (channel, run) in
-                            band_rows.clone().flat_map(|row| runs.iter().map(move |run| (row, run)))
-                        {
-                            output.prefetch(channel, run.offset, run.columns.len());
-                        }
-                    }
-                    let multiply = if start == 0 { gemm::product } else { gemm::multiply };
-                    multiply(cpu.level, weight, panel, sums, pixels.len());
-                    if is_last {
-                        dispatch!(cpu.level, simd => write(simd, geometry, output, first, runs, sums));
-                    }
+    let rows_per_tile = if depth > DEPTH { DEPTH + rows } else { depth };
+    let tiling =
+        Tiling::new([1, rows, pixels], Work { unit: BAND, fill_cost: 8, rows_per_tile }, cpu.threads);
+    cpu.for_each(tiling.count(), |index| run_task(cpu, geometry, input, weight, output, &tiling.task(index)))
+}
+
+fn run_task(
+    cpu: &Cpu,
+    geometry: &Geometry,
+    input: &[f32],
+    weight: &[f32],
+    output: &Output,
+    task: &Task,
+) -> Result<()> {
+    let depth = weight.len() / geometry.rows;
+    let (tiles, bands) = (task.tiles().len(), task.channels.len().div_ceil(BAND));
+    let (plans, writes) = (plan_rows(cpu, geometry, task), plan_writes(geometry, output, task));
+    let mut panels = cpu.scratch::<Row>(&[tiles, depth.min(DEPTH)])?;
+    // With one pass, every band's sums can use the same memory.
+    let kept_bands = if depth > DEPTH { bands } else { 1 };
+    let mut sums = cpu.scratch::<Row>(&[kept_bands, tiles, BAND])?;
+    for start in (0..depth).step_by(DEPTH) {
+        let columns = start..depth.min(start + DEPTH);
+        let panels = &mut panels[..tiles * columns.len()];
+        dispatch!(cpu.level, simd => gather(simd, geometry, input, &plans, columns.clone(), panels));
+        let multiply = if start == 0 { gemm::product } else { gemm::multiply };
+        let is_last = columns.end == depth;
+        for (band, first) in task.channels.clone().step_by(BAND).enumerate() {
+            let rows = first..task.channels.end.min(first + BAND);
+            let weight =
+                &weight[packed_index([geometry.rows, depth], first, start)..][..rows.len() * columns.len()];
+            let sums = sums[band % kept_bands * tiles * BAND..].chunks_mut(BAND);
+            let tiles = task.tiles().zip(panels.chunks(columns.len())).zip(sums).zip(&writes);
+            dispatch!(cpu.level, simd => for (((pixels, panel), sums), writes) in tiles {
+                if is_last {
+                    prefetch_output(geometry, output, rows.clone(), writes);
                 }
+                multiply(cpu.level, weight, panel, &mut sums[..rows.len()], pixels.len());
+                if is_last {
+                    write(simd, geometry, output, first, writes, &sums[..rows.len()]);
+                }
+            });
+        }
+    }
+    Ok(())
+}
+
+#[inline(always)]
+fn prefetch_tile(values: &[f32], start: usize) {
+    (0..TILE).step_by(MAX_LANES).for_each(|line| prefetch(values, start.wrapping_add(line)));
+}
+
+#[inline(always)]
+fn prefetch_output(geometry: &Geometry, output: &Output, rows: Range<usize>, writes: &[Write]) {
+    for Write { columns, offset } in writes {
+        if geometry.doubles {
+            for pair in rows.start / 2..rows.end / 2 {
+                output.prefetch(pair / 2, offset + pair % 2 * output.shape[3], 2 * columns.len());
+            }
+        } else {
+            for row in rows.clone() {
+                output.prefetch(row, *offset, TILE);
             }
         }
-        Ok(())
-    })
+    }
 }
 
 /// One plan for each tile and tap, in that order.
@@ -152,10 +173,14 @@ fn gather<S: Simd>(
     let ahead = PREFETCH_ROWS.div_ceil(tiles * taps) * area;
     let (mut plane, mut tap) = (columns.start / taps * area, columns.start % taps);
     for row in 0..depth {
+        let column = tap % geometry.kernel[1];
         for tile in 0..tiles {
-            let upcoming = (plane + ahead).wrapping_add(plans.origin(tile * taps + tap));
-            for line in 0..TILE / MAX_LANES * geometry.axes[1].stride.min(2) {
-                prefetch(input, upcoming.wrapping_add(line * MAX_LANES));
+            // The taps of one kernel row read the same cache lines.
+            if column == 0 {
+                let upcoming = (plane + ahead).wrapping_add(plans.origin(tile * taps + tap));
+                for part in 0..geometry.axes[1].stride.min(2) {
+                    prefetch_tile(input, upcoming.wrapping_add(part * TILE));
+                }
             }
             plans.read(simd, tile * taps + tap, input, plane, &mut panels[tile * depth + row]);
         }
@@ -197,7 +222,14 @@ fn write<S: Simd>(
         for (row, sums) in (first_row..).zip(sums) {
             for Write { columns, offset } in writes {
                 // SAFETY: no other task has this row of this tile.
-                unsafe { output.write(simd, row, *offset, &sums[columns.clone()]) };
+                unsafe {
+                    // The same call, but with a length that the compiler knows.
+                    if columns.len() == TILE {
+                        output.write(simd, row, *offset, sums)
+                    } else {
+                        output.write(simd, row, *offset, &sums[columns.clone()])
+                    }
+                }
             }
         }
         return;

@@ -47,7 +47,8 @@ impl Output<'_> {
     #[inline(always)]
     pub fn prefetch(&self, channel: usize, offset: usize, len: usize) {
         let start = channel * self.plane_len() + offset;
-        for index in (start..start + len).step_by(MAX_LANES) {
+        for line in 0..len.div_ceil(MAX_LANES) {
+            let index = start + line * MAX_LANES;
             self.values.prefetch(index);
             if let Some(residual) = self.residual {
                 prefetch(residual, index);
