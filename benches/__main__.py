@@ -27,11 +27,12 @@ def main() -> int:
         "--dbnetpp", type=Path, help="a folder with model.onnx and its DeformConv form, standard.onnx"
     )
     parser.add_argument("--stock-backend", type=Path, help="the folder of Triton's own onnxruntime backend")
+    parser.add_argument("--exports", type=Path, help="a folder of models, each with ONNX test data sets")
     arguments = parser.parse_args()
     failed = False
     for name in arguments.suites:
         for threads in arguments.threads:
-            settings = Settings(threads, arguments.dbnetpp, arguments.stock_backend)
+            settings = Settings(threads, arguments.dbnetpp, arguments.stock_backend, arguments.exports)
             process = multiprocessing.get_context("fork").Process(target=run_suite, args=(name, settings))
             process.start()
             process.join()

@@ -18,6 +18,7 @@ class Settings:
     threads: int
     dbnetpp: Path | None
     stock_backend: Path | None
+    exports: Path | None
 
 
 def timed(work: Callable[[], object]) -> Trial:

@@ -4,8 +4,13 @@ use std::ops::Range;
 
 use super::gemm::{Row, TILE};
 
-/// Tasks for each thread, so that the last to finish leaves the others idle only briefly.
-const TASKS_PER_THREAD: usize = 8;
+/// Pixels are cut at multiples of the widest vector.
+const STEP: usize = super::simd::MAX_LANES;
+
+const MANY_TILES: usize = 32;
+
+/// What reading its weights costs a task, as a number of steps to multiply them by.
+const WEIGHT_COST: usize = 2;
 
 /// The rows that a task keeps take a third of a 1 MiB L2 cache at most. Its tiles share the weights there.
 const KEPT_BYTES: usize = 320 << 10;
@@ -25,7 +30,8 @@ pub struct Tiling {
     images: usize,
     pixels: usize,
     channels: usize,
-    task_pixels: usize,
+    /// The parts that an image's pixels are cut into, all within one step of the same length.
+    spans: usize,
     task_channels: usize,
 }
 
@@ -37,30 +43,40 @@ pub struct Task {
 
 impl Tiling {
     pub fn new([images, channels, pixels]: [usize; 3], work: Work, threads: usize) -> Self {
-        let tiles = (images * pixels.div_ceil(TILE)).max(1);
-        let choices = (1..=threads).map(|cuts| channels.div_ceil(cuts).next_multiple_of(work.unit));
-        // The time that the busiest thread takes.
-        let time =
-            |&each: &usize| (tiles * channels.div_ceil(each)).div_ceil(threads) * (each + work.fill_cost);
-        let task_channels = choices.min_by_key(time).unwrap_or(channels);
-        let shared = if threads == 1 { tiles } else { tiles / (TASKS_PER_THREAD * threads) };
-        let task_tiles =
-            (KEPT_BYTES / size_of::<Row>() / work.rows_per_tile).min(shared).clamp(1, MOST_TILES);
-        Self { images, pixels, channels, task_pixels: task_tiles * TILE, task_channels }
+        let steps = pixels.div_ceil(STEP);
+        let most_steps =
+            (KEPT_BYTES / size_of::<Row>() / work.rows_per_tile).clamp(1, MOST_TILES) * TILE / STEP;
+        let fewest_spans = steps.div_ceil(most_steps);
+        let choice = |cuts: usize| {
+            let task_channels = channels.div_ceil(cuts).next_multiple_of(work.unit);
+            let tasks_per_span = (images * channels.div_ceil(task_channels)).max(1);
+            // As many more spans as give the last round of tasks work for every thread.
+            let spans =
+                ((fewest_spans * tasks_per_span).next_multiple_of(threads) / tasks_per_span).min(steps);
+            Self { images, pixels, channels, spans, task_channels }
+        };
+        let busiest_thread = |tiling: &Self| {
+            let task = steps.div_ceil(tiling.spans.max(1)) * (tiling.task_channels + work.fill_cost);
+            tiling.count().div_ceil(threads) * (task + WEIGHT_COST * tiling.task_channels)
+        };
+        (1..=threads).map(choice).min_by_key(busiest_thread).unwrap_or_else(|| choice(1))
     }
 
     pub fn count(&self) -> usize {
-        self.images * self.pixels.div_ceil(self.task_pixels) * self.channels.div_ceil(self.task_channels)
+        self.images * self.spans * self.channels.div_ceil(self.task_channels)
     }
 
     /// No two tasks share an element.
     pub fn task(&self, index: usize) -> Task {
-        let (spans, cuts) =
-            (self.pixels.div_ceil(self.task_pixels), self.channels.div_ceil(self.task_channels));
-        let (pixel, channel) = (index / cuts % spans * self.task_pixels, index % cuts * self.task_channels);
+        let spans = self.images * self.spans;
+        let (span, channel) = (index % self.spans, index / spans * self.task_channels);
+        // Whole tiles multiply fastest, so they are kept where a spare one is a small part of the work.
+        let tiles = self.pixels.div_ceil(TILE);
+        let step = if tiles >= MANY_TILES.max(self.spans) { TILE } else { STEP };
+        let bound = |span: usize| (span * self.pixels.div_ceil(step) / self.spans * step).min(self.pixels);
         Task {
-            image: index / cuts / spans,
-            pixels: pixel..self.pixels.min(pixel + self.task_pixels),
+            image: index % spans / self.spans,
+            pixels: bound(span)..bound(span + 1),
             channels: channel..self.channels.min(channel + self.task_channels),
         }
     }

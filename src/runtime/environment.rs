@@ -72,7 +72,7 @@ impl Runtime {
             adopt(base())?
         };
         let shared = GlobalThreadPoolOptions::default().with_intra_threads(pools.intra)?;
-        let shared = shared.with_inter_threads(pools.inter)?.with_spin_control(false)?;
+        let shared = shared.with_inter_threads(pools.inter)?;
         let builder = ort::init().with_name("rustops").with_telemetry(false).with_logger(Arc::new(forward));
         let environment = builder.with_global_thread_pool(shared).build()?;
         environment.set_log_level(if tracing::enabled!(Level::TRACE) {

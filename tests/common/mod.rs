@@ -12,7 +12,7 @@ use rustops::cpu::simd::supported_levels;
 use rustops::cpu::{Cpu, SerialHost};
 use rustops::cuda::{Stream, has_kernels};
 use rustops::ops::standalone::Case;
-use rustops::ops::{Declaration, find};
+use rustops::ops::{Declaration, find, private_registry};
 use rustops::tensor::{DType, HostTensor};
 
 pub use simulator::simulator;
@@ -42,7 +42,7 @@ pub fn seeded(cases: u32) -> Config {
 }
 
 fn declaration(op: &str) -> &'static Declaration {
-    find("mmdeploy", op).expect("a registered op")
+    find("mmdeploy", op).or(private_registry().find(|own| own.name == op)).expect("a registered op")
 }
 
 /// Every way in which this machine can run the case: a label, and the outputs.

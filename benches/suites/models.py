@@ -1,0 +1,84 @@
+"""Whole models through Triton, beside other engines on the same threads."""
+
+import time
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+
+from benches import engines, pretrained
+from benches.served import served, serving
+from benches.timing import Settings, Table, best_ms
+from harness import networks, repository, sessions
+from harness.graphs import Tensors, unary
+from harness.sessions import Model
+
+COLUMNS = ["rustops", "ORT", "OpenVINO", "ORT + mmdeploy", "largest difference", "largest output"]
+
+
+def image(*shape: int) -> Tensors:
+    return {"x": np.random.default_rng(0).standard_normal(shape, np.float32)}
+
+
+def sentences(count: int) -> Tensors:
+    tokens = np.random.default_rng(0).integers(1000, 20000, (count, 128))
+    return {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
+
+
+def cases(dbnetpp: Path | None) -> Iterator[tuple[str, Model, Model, Tensors]]:
+    """A label, the model, its standard form, and inputs."""
+    if dbnetpp:
+        inputs = {"input": image(1, 3, 736, 1280)["x"]}
+        yield "DBNet++, 736 x 1280", dbnetpp / "model.onnx", dbnetpp / "standard.onnx", inputs
+    resnet, minilm, vgg, unet = pretrained.resnet50(), pretrained.minilm(), networks.vgg16(), networks.unet()
+    for batch in (1, 8):
+        yield f"ResNet-50, batch {batch}", resnet, resnet, image(batch, 3, 224, 224)
+    for batch in (1, 8):
+        yield f"MiniLM-L6, 128 tokens, batch {batch}", minilm, minilm, sentences(batch)
+    yield "VGG-16, 224 x 224", vgg, vgg, image(1, 3, 224, 224)
+    yield "U-Net, 256 x 256", unet, unet, image(1, 3, 256, 256)
+
+
+def run(settings: Settings) -> None:
+    threads = settings.threads
+    table = Table(f"Whole models, {threads} thread(s), ms", COLUMNS)
+    for label, model, standard, inputs in cases(settings.dbnetpp):
+        with serving(threads) as server:
+            server.load("model", model, repository.parameters(batching="off"))
+            trials = {
+                "rustops": served(server, "model", inputs),
+                "ORT": engines.onnxruntime(standard, inputs, threads),
+                "OpenVINO": engines.openvino(standard, inputs, threads),
+            }
+            if model is not standard:
+                trials["ORT + mmdeploy"] = engines.mmdeploy(model, inputs, threads)
+            times = best_ms(trials, rounds=4)
+            [ours], [expected] = server.http.infer("model", inputs).values(), sessions.run(standard, inputs).values()
+        errors = {"largest difference": np.abs(ours - expected).max(), "largest output": np.abs(expected).max()}
+        table.row(label, times | errors)
+    if settings.dbnetpp:
+        loading(settings.dbnetpp, threads)
+
+
+def loading(dbnetpp: Path, threads: int) -> None:
+    """The standard form without rewriting is plain ORT, in the same server."""
+    table = Table(f"Loading DBNet++, {threads} thread(s)", ["load, ms", "after load, MiB", "after a request, MiB"])
+    plain = repository.parameters(rewriting="off")
+    for label, file, config, instances in [
+        ("rustops", "model.onnx", "", 1),
+        ("rustops, 4 instances", "model.onnx", "", 4),
+        ("rustops, rewriting off", "model.onnx", plain, 1),
+        ("plain ORT on the standard form", "standard.onnx", plain, 1),
+    ]:
+        runs = []
+        for _ in range(3):
+            with serving(threads) as server:
+                server.load("first", unary("Neg", [1]))
+                group = f"instance_group {{ count: {instances} kind: KIND_CPU }}"
+                repository.add(server.repository, "model", dbnetpp / file, config + group)
+                empty, start = server.status("VmRSS"), time.perf_counter()
+                server.http.raw.load_model("model")
+                seconds, loaded = time.perf_counter() - start, server.status("VmRSS")
+                server.http.infer("model", {"input": image(1, 3, 736, 1280)["x"]})
+                runs.append((seconds * 1e3, (loaded - empty) / 1024, (server.status("VmRSS") - empty) / 1024))
+        table.row(label, dict(zip(table.columns, min(runs), strict=True)))
