@@ -131,6 +131,7 @@ def test_an_idle_model_does_not_spin():
     with Server(flags=["--backend-config=rustops,intra_op_thread_count=4"]) as server:
         for name, config in {"shared": "", "own": parameters(intra_op_thread_count=4)}.items():
             server.http.infer(server.load(name, product, config), {"x": np.ones((300, 300), np.float32)})
+        time.sleep(0.3)  # The shared pool waits a moment for a next node.
         before = ticks()
         time.sleep(1)
         assert ticks() - before <= 3

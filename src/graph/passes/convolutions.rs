@@ -3,6 +3,7 @@
 use fearless_simd::Level;
 
 use super::Editor;
+use super::workload::share_of;
 use crate::cpu::simd::lanes;
 use crate::graph::DOMAIN;
 use crate::graph::onnx::Node;
@@ -18,6 +19,10 @@ pub const UP_CONV: &str = "PackedUpConv";
 const WIDE: usize = 32;
 /// ...and from which it also pays for converting to and from ORT's blocked layout.
 const VERY_WIDE: usize = 128;
+
+/// Our other convolutions at best draw level with ORT's, so Winograd must have this much of the work.
+/// ResNet-50 alone has 37%, and gains nothing.
+const LEAST_SHARE: f64 = 0.45;
 
 /// Which convolutions to take. ORT's lie in a blocked layout and ours do not, so mixing them costs.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -40,7 +45,8 @@ impl Scope {
         let has_deformable = editor.nodes().any(super::folding::is_deformable);
         if convolutions().filter(is_2d).any(|node| weight_shape(editor, node).is_none()) {
             Self::VeryWideOnly
-        } else if has_deformable || convolutions().any(|node| suits_winograd(editor, node, WIDE)) {
+        } else if has_deformable || share_of(editor, |node| suits_winograd(editor, node, WIDE)) >= LEAST_SHARE
+        {
             Self::All
         } else {
             Self::None

@@ -6,6 +6,7 @@ mod folding;
 mod integers;
 mod joined_offsets;
 mod unread_outputs;
+mod workload;
 
 use editor::Editor;
 use fearless_simd::Level;
