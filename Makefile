@@ -11,6 +11,9 @@ export LIBCLANG_PATH := $(DEPS)/libclang
 export BINDGEN_EXTRA_CLANG_ARGS := -isystem "$(shell $(CC) -print-file-name=include)"
 export NVCC ?= $(DEPS)/nvcc/nvidia/cu13/bin/nvcc
 
+# Python's onnxruntime would report every test and benchmark to Microsoft.
+export ORT_DISABLE_TELEMETRY ?= 1
+
 .PHONY: dist demo serve test lint bench gpu-check licenses packages image release-check toolchain clean
 
 dist: toolchain
@@ -37,10 +40,10 @@ lint: toolchain
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 
-bench: dist .deps/triton/.done .deps/peers/.done .deps/oracles/.done
+bench: dist .deps/triton/.done .deps/peers/.done .deps/hub/.done .deps/oracles/.done
 	.deps/oracles/bin/python -m benches $(ARGS)
 
-gpu-check: dist
+gpu-check: dist .deps/triton/.done .deps/peers/.done
 	$(BIN)/python -m gpu_check $(ARGS)
 
 licenses: toolchain

@@ -33,7 +33,6 @@ def stage_one() -> Path:
 
 def stage_two(models: Path | None, dbnetpp: Path | None, python_version: str) -> Path:
     folder = _start("stage2")
-    subprocess.run(["make", ".deps/triton/.done", ".deps/peers/.done"], cwd=paths.ROOT, check=True)
     for part in (paths.DIST, paths.DEPS / "triton", paths.MMDEPLOY_OPS.parent):
         shutil.copytree(part, folder / part.relative_to(paths.ROOT))
     for given, place in ((models, layout.MODELS), (dbnetpp, layout.DBNETPP)):

@@ -27,7 +27,12 @@ def mean_phases(server: Server, model: str, send: Callable[[], object], count: i
         before = phase_seconds(server, model)
         for _ in range(count):
             send()
-        rounds.append([(end - start) / count * 1e6 for start, end in zip(before, phase_seconds(server, model), strict=True)])
+        rounds.append(
+            [
+                (end - start) / count * 1e6
+                for start, end in zip(before, phase_seconds(server, model), strict=True)
+            ]
+        )
     best = min(rounds, key=sum)
     return dict(zip(COLUMNS, [*best, sum(best)], strict=True))
 
@@ -55,11 +60,22 @@ def overhead(settings: Settings) -> None:
             (folder / name).symlink_to(source.resolve())
         for name in installed:
             with Server(backends=folder) as server:
-                threads = repository.parameters(intra_op_thread_count=settings.threads) if name != "rustops" else ""
-                repository.add(server.repository, name, unary("Relu", ["n", "m"]), ONE_INSTANCE + threads, f'backend: "{name}"\n')
+                threads = (
+                    repository.parameters(intra_op_thread_count=settings.threads) if name != "rustops" else ""
+                )
+                repository.add(
+                    server.repository,
+                    name,
+                    unary("Relu", ["n", "m"]),
+                    ONE_INSTANCE + threads,
+                    f'backend: "{name}"\n',
+                )
                 server.http.raw.load_model(name)
                 table.row(f"{name}, 16 floats", mean_phases(server, name, small_request(server, name), 400))
-                table.row(f"{name}, 11 MB in shared memory", mean_phases(server, name, in_shared_memory(server, name, stack), 40))
+                table.row(
+                    f"{name}, 11 MB in shared memory",
+                    mean_phases(server, name, in_shared_memory(server, name, stack), 40),
+                )
 
 
 def small_request(server: Server, model: str) -> Callable[[], object]:
@@ -76,5 +92,10 @@ def run(settings: Settings) -> None:
         inputs = {"input": np.random.default_rng(0).standard_normal((1, 3, 736, 1280), np.float32)}
         with serving(threads) as server:
             server.load("model", model, repository.parameters(rewriting="off") + ONE_INSTANCE)
-            trials = {"in the backend": served(server, "model", inputs), "plain ORT": engines.onnxruntime(model, inputs, threads)}
-            Table(f"DBNet++ without rewriting, {threads} thread(s), ms", list(trials)).row("standard form", best_ms(trials, 5))
+            trials = {
+                "in the backend": served(server, "model", inputs),
+                "plain ORT": engines.onnxruntime(model, inputs, threads),
+            }
+            Table(f"DBNet++ without rewriting, {threads} thread(s), ms", list(trials)).row(
+                "standard form", best_ms(trials, 5)
+            )

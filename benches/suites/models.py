@@ -22,7 +22,11 @@ def image(*shape: int) -> Tensors:
 
 def sentences(count: int) -> Tensors:
     tokens = np.random.default_rng(0).integers(1000, 20000, (count, 128))
-    return {"input_ids": tokens, "attention_mask": np.ones_like(tokens), "token_type_ids": np.zeros_like(tokens)}
+    return {
+        "input_ids": tokens,
+        "attention_mask": np.ones_like(tokens),
+        "token_type_ids": np.zeros_like(tokens),
+    }
 
 
 def cases(dbnetpp: Path | None) -> Iterator[tuple[str, Model, Model, Tensors]]:
@@ -53,8 +57,14 @@ def run(settings: Settings) -> None:
             if model is not standard:
                 trials["ORT + mmdeploy"] = engines.mmdeploy(model, inputs, threads)
             times = best_ms(trials, rounds=4)
-            [ours], [expected] = server.http.infer("model", inputs).values(), sessions.run(standard, inputs).values()
-        errors = {"largest difference": np.abs(ours - expected).max(), "largest output": np.abs(expected).max()}
+            [ours], [expected] = (
+                server.http.infer("model", inputs).values(),
+                sessions.run(standard, inputs).values(),
+            )
+        errors = {
+            "largest difference": np.abs(ours - expected).max(),
+            "largest output": np.abs(expected).max(),
+        }
         table.row(label, times | errors)
     if settings.dbnetpp:
         loading(settings.dbnetpp, threads)
@@ -62,7 +72,9 @@ def run(settings: Settings) -> None:
 
 def loading(dbnetpp: Path, threads: int) -> None:
     """The standard form without rewriting is plain ORT, in the same server."""
-    table = Table(f"Loading DBNet++, {threads} thread(s)", ["load, ms", "after load, MiB", "after a request, MiB"])
+    table = Table(
+        f"Loading DBNet++, {threads} thread(s)", ["load, ms", "after load, MiB", "after a request, MiB"]
+    )
     plain = repository.parameters(rewriting="off")
     for label, file, config, instances in [
         ("rustops", "model.onnx", "", 1),

@@ -14,8 +14,6 @@ use rustops::{Error, Result, bail, ensure};
 use super::init;
 use super::installation::{self, RuntimeChoice};
 
-const NO_TELEMETRY: &str = "ORT_DISABLE_TELEMETRY";
-
 /// Starts Triton with the rustops backend: HTTP on port 8000, gRPC on 8001, metrics on 8002.
 #[derive(clap::Args)]
 pub struct Arguments {
@@ -54,8 +52,6 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if let Some(library) = &arguments.runtime.onnxruntime {
         command.arg(format!("--backend-config=rustops,onnxruntime-library={}", library.display()));
     }
-    // Recent ORT releases report to Microsoft as they start, before their API can turn that off.
-    command.env(NO_TELEMETRY, env::var_os(NO_TELEMETRY).unwrap_or("1".into()));
     // Last, so that they override ours.
     let error = command.args(&arguments.flags).exec();
     Err(Error::unavailable(format!("cannot run {}: {error}", server.display())))

@@ -231,9 +231,9 @@ impl<'a> Call<'a, Cpu<'a>> {
 
 fn check_size(name: &str, shape: &[usize]) -> Result<usize> {
     // An empty tensor's other sizes are bounded too, because kernels multiply them.
-    let sizes: Vec<_> = shape.iter().map(|&size| size.max(1)).collect();
+    let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
     ensure!(
-        element_count(&sizes).is_ok_and(|count| count <= MAX_ELEMENTS),
+        count.is_some_and(|count| count <= MAX_ELEMENTS),
         "{name} {shape:?} is over the limit of {MAX_ELEMENTS} elements in a tensor"
     );
     element_count(shape)

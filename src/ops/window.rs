@@ -15,6 +15,11 @@ pub struct Axis {
 }
 
 impl Axis {
+    /// With the same padding at both ends.
+    pub fn even(stride: usize, padding: usize, dilation: usize) -> Self {
+        Self { stride, padding, end_padding: padding, dilation }
+    }
+
     pub fn output_size(self, input: usize, kernel: usize) -> Option<usize> {
         let reach = self.dilation.checked_mul(kernel.checked_sub(1)?)? + 1;
         Some(input.checked_add(self.padding + self.end_padding)?.checked_sub(reach)? / self.stride + 1)

@@ -63,6 +63,7 @@ impl Runtime {
 
     fn load(path: &Path, pools: Pools) -> Result<Self> {
         let library = std::path::absolute(path).map_err(Error::invalid)?;
+        disable_telemetry();
         let handle = shared_object::open(&library, RTLD_LOCAL)?;
         // SAFETY: this is the function's signature in every release, and the library stays loaded.
         let minor_version = unsafe {
@@ -101,6 +102,16 @@ impl Runtime {
             path.display()
         );
         Ok(())
+    }
+}
+
+/// Recent releases report to Microsoft as they start, before their API can turn that off.
+fn disable_telemetry() {
+    const VARIABLE: &str = "ORT_DISABLE_TELEMETRY";
+    if std::env::var_os(VARIABLE).is_none() {
+        // SAFETY: this adds one variable, once. glibc does not free the process's first list of variables,
+        // so a thread that is reading it meanwhile is unharmed.
+        unsafe { std::env::set_var(VARIABLE, "1") };
     }
 }
 

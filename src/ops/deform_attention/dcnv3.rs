@@ -5,6 +5,7 @@ use super::{Sizes, cpu};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
 use crate::ops::standalone::Case;
+use crate::ops::window::Axis;
 use crate::ops::{Attributes, Call, Dim, Op, Shapes};
 use crate::tensor::HostTensor;
 use crate::{Result, bail, ensure};
@@ -12,14 +13,6 @@ use crate::{Result, bail, ensure};
 const INPUT: usize = 0;
 const OFFSET: usize = 1;
 const MASK: usize = 2;
-
-/// How the kernel moves along the height or the width.
-#[derive(Clone, Copy)]
-struct Axis {
-    stride: usize,
-    padding: usize,
-    dilation: usize,
-}
 
 /// Pairs are (height, width).
 pub struct Dcnv3 {
@@ -68,8 +61,7 @@ impl Dcnv3 {
     pub fn build(attributes: &Attributes) -> Result<Box<dyn Op>> {
         let axis = |side: &str| -> Result<_> {
             let size = |name: &str, least| attributes.size(&format!("{name}_{side}"), least, None);
-            let axis =
-                Axis { stride: size("stride", 1)?, padding: size("pad", 0)?, dilation: size("dilation", 1)? };
+            let axis = Axis::even(size("stride", 1)?, size("pad", 0)?, size("dilation", 1)?);
             Ok((size("kernel", 1)?, axis))
         };
         let ((height, down), (width, across)) = (axis("h")?, axis("w")?);
@@ -107,8 +99,7 @@ impl Dcnv3 {
     }
 
     fn output_size(&self, axis: usize, input: usize) -> Option<usize> {
-        let Axis { stride, padding, dilation } = self.axes[axis];
-        Some((input + 2 * padding).checked_sub(dilation * (self.kernel[axis] - 1) + 1)? / stride + 1)
+        self.axes[axis].output_size(input, self.kernel[axis])
     }
 
     /// The tap that is left out, or a number beyond them all.

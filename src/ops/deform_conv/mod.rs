@@ -139,12 +139,7 @@ impl DeformConv {
             modulated,
             mask: if modulated { Mask::Given } else { Mask::None },
             activation: Activation::NONE,
-            axes: [0, 1].map(|i| Axis {
-                stride: stride[i],
-                padding: padding[i],
-                end_padding: padding[i],
-                dilation: dilation[i],
-            }),
+            axes: [0, 1].map(|i| Axis::even(stride[i], padding[i], dilation[i])),
             groups: count(&["groups", "group"])?,
             deform_groups: count(&["deform_groups", "deformable_groups", "deformable_group"])?,
             packed: None,
