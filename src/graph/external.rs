@@ -9,6 +9,7 @@ use bytes::Bytes;
 use super::OnnxFile;
 use super::nodes::for_each_body;
 use super::onnx::Tensor;
+use super::onnx::tensor::Entry;
 use crate::{Error, Result, ensure};
 
 const EXTERNAL: i32 = 1;
@@ -24,27 +25,54 @@ pub struct ExternalFile {
 }
 
 impl OnnxFile {
+    /// Lets passes read external tensors like any others, without a copy. Returns whether there was one.
+    pub fn lend_external_data(&mut self) -> Result<bool> {
+        Ok(!self.for_each_external(|tensor, data, _| tensor.set_raw_data(data))?.is_empty())
+    }
+
     /// Prepares the model for loading from memory, where ORT has no folder to look in.
     ///
     /// Returns the files that its large initializers lie in. Every other tensor moves into the model.
     pub fn map_external_data(&mut self) -> Result<Vec<ExternalFile>> {
-        let folder = self.folder().to_owned();
-        let mut files = BTreeMap::new();
-        let mut resolve = |tensor: &mut Tensor, largest_inlined: usize| {
-            if let Some(data) = external_bytes(tensor, &folder, &mut files)?
-                && data.len() <= largest_inlined
-            {
+        self.for_each_external(|tensor, data, is_main_initializer| {
+            if is_main_initializer && data.len() > LARGEST_INLINED {
+                tensor.clear_raw_data();
+            } else {
                 tensor.external_data.clear();
                 tensor.clear_data_location();
                 tensor.set_raw_data(data);
             }
+        })
+    }
+
+    /// Moves each large initializer to a file in memory. What passes make of external weights may not fit the model.
+    pub fn move_out_initializers(&mut self) -> Vec<ExternalFile> {
+        let initializers = self.model.graph.mut_or_insert_default().initializer.iter_mut().enumerate();
+        let large = initializers.filter(|(_, tensor)| tensor.raw_data().len() > LARGEST_INLINED);
+        let move_out = |(index, tensor): (usize, &mut Tensor)| {
+            let location = format!("rustops_initializer_{index}");
+            let (key, value) = (Some("location".to_owned()), Some(location.clone()));
+            tensor.external_data = vec![Entry { key, value, ..Entry::default() }];
+            tensor.set_data_location(EXTERNAL);
+            ExternalFile { location, contents: tensor.take_raw_data() }
+        };
+        large.map(move_out).collect()
+    }
+
+    /// `visit` also gets the tensor's data, and whether it is an initializer of the main graph.
+    fn for_each_external(&mut self, visit: impl Fn(&mut Tensor, Bytes, bool)) -> Result<Vec<ExternalFile>> {
+        let folder = self.folder().to_owned();
+        let mut files = BTreeMap::new();
+        let mut resolve = |tensor: &mut Tensor, is_main_initializer| {
+            if let Some(data) = external_bytes(tensor, &folder, &mut files)? {
+                visit(tensor, data, is_main_initializer);
+            }
             Ok(())
         };
         for_each_body(&mut self.model, &mut |body| {
-            let largest_inlined = if body.is_main { LARGEST_INLINED } else { usize::MAX };
-            body.graph.initializer.iter_mut().try_for_each(|tensor| resolve(tensor, largest_inlined))?;
+            body.graph.initializer.iter_mut().try_for_each(|tensor| resolve(tensor, body.is_main))?;
             let attributes = body.graph.node.iter_mut().flat_map(|node| &mut node.attribute);
-            attributes.filter_map(|attribute| attribute.t.as_mut()).try_for_each(|t| resolve(t, usize::MAX))
+            attributes.filter_map(|attribute| attribute.t.as_mut()).try_for_each(|t| resolve(t, false))
         })?;
         Ok(files.into_iter().map(|(location, contents)| ExternalFile { location, contents }).collect())
     }

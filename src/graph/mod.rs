@@ -13,7 +13,7 @@ pub mod values;
 pub use claim::{DOMAIN, claim, declaration_of};
 pub use external::ExternalFile;
 pub use file::OnnxFile;
-pub use passes::{Optimized, Rewrite, optimize};
+pub use passes::{Optimized, Rewrite, optimize, refuse_private_ops};
 pub use schema::onnx;
 pub use signature::{Extent, Signature, Value};
 pub use static_shapes::has_static_output_shapes;

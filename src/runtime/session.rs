@@ -74,7 +74,9 @@ struct Prepared {
 impl Prepared {
     /// `needs_content` asks for the bytes of an unchanged model too.
     fn new(mut file: OnnxFile, options: &mut SessionOptions, needs_content: bool) -> Result<Self> {
+        graph::refuse_private_ops(&file.model)?;
         let mut changed = graph::claim(&mut file.model)?;
+        let has_lent_weights = options.rewrites() && file.lend_external_data()?;
         if options.rewrites() {
             let optimized = graph::optimize(&mut file.model);
             changed |= !optimized.rewrites.is_empty();
@@ -94,7 +96,10 @@ impl Prepared {
             file.model.graph.mut_or_insert_default().initializer.iter_mut().for_each(|t| t.clear_raw_data());
             return Ok(Self { file, bytes: None, external: Vec::new() });
         }
-        let external = file.map_external_data()?;
+        let mut external = file.map_external_data()?;
+        if has_lent_weights {
+            external.extend(file.move_out_initializers());
+        }
         Ok(Self { bytes: Some(file.to_bytes()?), file, external })
     }
 

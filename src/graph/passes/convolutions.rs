@@ -101,6 +101,8 @@ fn weight_shape(editor: &Editor, node: &Node) -> Option<[usize; 4]> {
         && len > 0
         && len == element_count(&shape).ok()?
         && node.output.len() == 1
+        && node.input.len() <= 3
+        && !node.input[0].is_empty()
         && is_all(node, "group", 1)
         && attributes.text("auto_pad", Some("NOTSET")).ok()? == "NOTSET"
         && kernel.is_none_or(|kernel| kernel == shape[2..]);

@@ -2,16 +2,21 @@
 
 use std::collections::{HashMap, HashSet};
 
+use crate::graph::DOMAIN;
 use crate::graph::nodes::with_nested;
-use crate::graph::onnx::{Graph, Node, Tensor};
+use crate::graph::onnx::{Graph, Model, Node, Tensor, ValueInfo};
 use crate::graph::values::{from_host, to_host};
 use crate::tensor::{DType, HostTensor};
 
 /// Nodes keep their indices, and so their order, while passes run.
 pub struct Editor {
+    /// The version of the standard ops.
+    pub opset: i64,
     graph: Graph,
     /// `None` where one was removed.
     nodes: Vec<Option<Node>>,
+    /// For each node that a pass added, the index of the one that it must precede.
+    inserted: HashMap<usize, usize>,
     producers: HashMap<String, usize>,
     /// A node that reads a value twice is listed twice.
     readers: HashMap<String, Vec<usize>>,
@@ -19,10 +24,15 @@ pub struct Editor {
     exposed: HashSet<String>,
     /// The initializers that no request can override.
     constants: HashMap<String, usize>,
+    /// Values that have lost a reader.
+    released: Vec<String>,
 }
 
 impl Editor {
-    pub fn new(mut graph: Graph, ir_version: i64) -> Self {
+    pub fn new(model: &Model) -> Self {
+        let mut graph = (*model.graph).clone();
+        let standard = model.opset_import.iter().rfind(|opset| matches!(opset.domain(), "" | "ai.onnx"));
+        let opset = standard.map_or(0, |opset| opset.version());
         let nodes = std::mem::take(&mut graph.node);
         let mut exposed: HashSet<_> = graph.output.iter().map(|output| output.name().to_owned()).collect();
         for inner in with_nested(&nodes).into_iter().flat_map(Node::subgraphs) {
@@ -32,35 +42,59 @@ impl Editor {
         let initializers = graph.initializer.iter().enumerate();
         let mut constants: HashMap<_, _> =
             initializers.map(|(index, tensor)| (tensor.name().to_owned(), index)).collect();
-        if ir_version < 4 {
+        if model.ir_version() < 4 {
             // Such files must list every initializer as an input, and ORT lets none be overridden.
             graph.input.retain(|input| !constants.contains_key(input.name()));
         }
         graph.input.iter().for_each(|input| _ = constants.remove(input.name()));
-        let (producers, readers) = Default::default();
-        let mut editor =
-            Self { graph, nodes: vec![None; nodes.len()], producers, readers, exposed, constants };
+        let (inserted, producers, readers, released) = Default::default();
+        let mut editor = Self {
+            opset,
+            graph,
+            nodes: vec![None; nodes.len()],
+            inserted,
+            producers,
+            readers,
+            exposed,
+            constants,
+            released,
+        };
         nodes.into_iter().enumerate().for_each(|(index, node)| editor.put(index, node));
         editor
     }
 
-    /// The graph, without the nodes and constants that nothing reads any more.
+    /// The graph, without the constants that nothing reads any more.
     pub fn finish(mut self) -> Graph {
-        for index in self.indices().rev() {
-            if self
-                .node(index)
-                .is_some_and(|node| node.is_standard() && !node.output.iter().any(|name| self.is_read(name)))
-            {
-                self.take(index);
-            }
-        }
         let mut graph = std::mem::take(&mut self.graph);
         graph
             .initializer
             .retain(|tensor| self.is_read(tensor.name()) || !self.constants.contains_key(tensor.name()));
         graph.value_info.retain(|info| self.producers.contains_key(info.name()) || self.is_read(info.name()));
-        graph.node = self.nodes.into_iter().flatten().collect();
+        let mut order: Vec<_> = self.indices().collect();
+        order.sort_by_key(|index| self.inserted.get(index).map_or((*index, true), |&next| (next, false)));
+        graph.node = order.into_iter().filter_map(|index| self.nodes[index].take()).collect();
         graph
+    }
+
+    /// Removes the nodes that passes have left unread. A user's op stays, since it may do more than give its outputs.
+    pub fn remove_orphans(&mut self) {
+        while let Some(value) = self.released.pop() {
+            let is_orphan = |node: &Node| {
+                (node.is_standard() || node.domain() == DOMAIN)
+                    && !node.output.iter().any(|name| self.is_read(name))
+            };
+            if self.producer(&value).is_some_and(is_orphan) {
+                self.take(self.producers[&value]);
+            }
+        }
+    }
+
+    pub fn inputs(&self) -> &[ValueInfo] {
+        &self.graph.input
+    }
+
+    pub fn declared(&self) -> impl Iterator<Item = &ValueInfo> {
+        self.graph.input.iter().chain(&self.graph.value_info).chain(&self.graph.output)
     }
 
     pub fn indices(&self) -> std::ops::Range<usize> {
@@ -93,8 +127,7 @@ impl Editor {
 
     /// The rank that the file gives a value.
     pub fn declared_rank(&self, value: &str) -> Option<usize> {
-        let mut infos = self.graph.input.iter().chain(&self.graph.value_info);
-        Some(infos.find(|info| info.name() == value)?.dims()?.len())
+        Some(self.declared().find(|info| info.name() == value)?.dims()?.len())
     }
 
     /// A value that is the same in every run, unread.
@@ -118,18 +151,38 @@ impl Editor {
 
     /// Returns the new constant's name.
     pub fn add_constant(&mut self, tensor: &HostTensor) -> String {
-        let name = format!("rustops/constant_{}", self.graph.initializer.len());
+        let name = self.unused_name(format!("rustops/constant_{}", self.graph.initializer.len()));
         self.constants.insert(name.clone(), self.graph.initializer.len());
         self.graph.initializer.push(from_host(&name, tensor));
         name
     }
 
-    pub fn take(&mut self, index: usize) -> Option<Node> {
+    /// Adds a node that runs before the one at `next`, and returns the name of the output that it gives it.
+    pub fn insert(&mut self, next: usize, mut node: Node) -> String {
+        let (index, name) =
+            (self.nodes.len(), self.unused_name(format!("rustops/value_{}", self.nodes.len())));
+        node.output.push(name.clone());
+        self.nodes.push(None);
+        self.inserted.insert(index, next);
+        self.put(index, node);
+        name
+    }
+
+    fn unused_name(&self, mut name: String) -> String {
+        while self.constants.contains_key(&name) || self.producers.contains_key(&name) || self.is_read(&name)
+        {
+            name.push('_');
+        }
+        name
+    }
+
+    fn take(&mut self, index: usize) -> Option<Node> {
         let node = self.nodes[index].take()?;
         node.output.iter().for_each(|output| _ = self.producers.remove(output));
         for input in &node.input {
             self.readers.entry(input.clone()).or_default().retain(|&reader| reader != index);
         }
+        self.released.extend_from_slice(&node.input);
         Some(node)
     }
 

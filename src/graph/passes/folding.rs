@@ -8,8 +8,8 @@ use crate::ops::Attributes;
 use crate::tensor::HostTensor;
 
 const DEFORM_V1: &str = "MMCVDeformConv2d";
-const DEFORM_V2: &str = "MMCVModulatedDeformConv2d";
-const FUSED_DEFORM: &str = "FusedDeformConv";
+pub const DEFORM_V2: &str = "MMCVModulatedDeformConv2d";
+pub const FUSED_DEFORM: &str = "FusedDeformConv";
 
 pub fn is_deformable(node: &Node) -> bool {
     [DEFORM_V1, DEFORM_V2, FUSED_DEFORM].iter().any(|op| node.is_ours(op))

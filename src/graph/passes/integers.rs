@@ -1,4 +1,4 @@
-//! Works out the small integer sums that exporters write for channel counts.
+//! Reads the small integers that exporters write for axes and sizes, and works out their sums.
 
 use super::Editor;
 use super::convolutions::CONV;
@@ -21,8 +21,8 @@ pub fn evaluate(editor: &Editor, value: &str) -> Option<i64> {
 }
 
 fn evaluate_within(editor: &Editor, value: &str, depth: usize) -> Option<i64> {
-    if let Some(constant) = editor.constant(value).filter(|constant| constant.dtype() == DType::I64) {
-        return if let &[number] = constant.values() { Some(number) } else { None };
+    if let Some(&[number]) = constant_ints(editor, value).as_deref() {
+        return Some(number);
     }
     let node = editor.producer(value).filter(|node| node.is_standard())?;
     let input = |at: usize| evaluate_within(editor, node.input.get(at)?, depth.checked_sub(1)?);
@@ -44,4 +44,23 @@ fn evaluate_within(editor: &Editor, value: &str, depth: usize) -> Option<i64> {
 
 pub fn int_attribute(node: &Node, name: &str, default: i64) -> Option<i64> {
     Attributes(&|name| node.get(name)).int(name, Some(default)).ok()
+}
+
+pub fn is_scalar(editor: &Editor, value: &str) -> bool {
+    editor.constant_tensor(value).is_some_and(|tensor| tensor.dims.is_empty())
+}
+
+/// A constant integer scalar, or a vector short enough to be a shape or the sizes of a Split.
+pub fn constant_ints(editor: &Editor, value: &str) -> Option<Vec<i64>> {
+    let tensor = editor.constant_tensor(value)?;
+    (tensor.data_type() == DType::I64 as i32 && matches!(tensor.dims[..], [] | [..=64])).then_some(())?;
+    Some(editor.constant(value)?.values().to_vec())
+}
+
+/// A list that is an attribute in early opsets, and the input `at` in later ones.
+pub fn listed_ints(editor: &Editor, node: &Node, name: &str, at: usize) -> Option<Vec<i64>> {
+    match node.input.get(at) {
+        Some(input) => constant_ints(editor, input),
+        None => Attributes(&|name| node.get(name)).ints(name).ok()?,
+    }
 }

@@ -5,8 +5,7 @@ use std::ops::Range;
 
 use super::Editor;
 use super::folding::fusible;
-use super::integers::{evaluate, int_attribute, output_channels};
-use crate::ops::Attributes;
+use super::integers::{evaluate, int_attribute, listed_ints, output_channels};
 
 pub fn join(editor: &mut Editor, index: usize) -> Option<()> {
     let (mut node, _) =
@@ -44,13 +43,9 @@ fn channels<'a>(editor: &'a Editor, value: &str) -> Option<(&'a str, Range<i64>)
             .then_some(input(1)?..input(2)?.min(total))?
     } else {
         (node.is("Split") && int_attribute(node, "axis", 0)? == 1).then_some(())?;
-        let sizes = match node.input.get(1) {
-            Some(sizes) => {
-                Some(editor.constant(sizes)?.to_f64().into_iter().map(|size| size as i64).collect())
-            }
-            None => Attributes(&|name| node.get(name)).ints("split").ok()?,
-        };
-        let sizes: Vec<i64> = sizes.unwrap_or(vec![total / node.output.len() as i64; node.output.len()]);
+        let is_even = node.input.len() == 1 && node.get("split").is_none();
+        let even = is_even.then(|| vec![total / node.output.len() as i64; node.output.len()]);
+        let sizes = listed_ints(editor, node, "split", 1).or(even)?;
         let position = node.output.iter().position(|output| output == value)?;
         let sum =
             |count: usize| sizes.get(..count)?.iter().try_fold(0i64, |sum, &size| sum.checked_add(size));

@@ -5,13 +5,22 @@ mod editor;
 mod folding;
 mod integers;
 mod joined_offsets;
+mod shapes;
+mod size;
+mod standard_ops;
+mod traced_attention;
+mod types;
 mod unread_outputs;
 mod workload;
+
+use std::cell::OnceCell;
 
 use editor::Editor;
 use fearless_simd::Level;
 
+use super::nodes::all_nodes;
 use super::onnx::Model;
+use crate::{Result, ensure, ops};
 
 /// What one pass did.
 #[derive(Debug, PartialEq, Eq)]
@@ -31,36 +40,53 @@ pub struct Optimized {
 /// Changes the node at an index, or returns `None` having changed nothing.
 type Pass<'a> = &'a dyn Fn(&mut Editor, usize) -> Option<()>;
 
-/// For a CPU session. Our nodes must have been claimed.
-pub fn optimize(model: &mut Model) -> Optimized {
-    let mut rewrites = Vec::new();
-    let mut editor = Editor::new((*model.graph).clone(), model.ir_version());
-    let scope = convolutions::Scope::choose(&editor, Level::new());
-    let passes: [(&str, Pass); 8] = [
-        ("Conv runs on our direct and Winograd kernels", &|editor, index| scope.adopt(editor, index)),
-        ("2x2 ConvTranspose runs as four pointwise convolutions", &|editor, index| {
-            scope.adopt_transposed(editor, index)
-        }),
-        ("offsets and mask are read without Slice, Concat and Sigmoid", &joined_offsets::join),
-        ("BatchNormalization, scale or bias is folded into the weight", &folding::fold_affine),
-        ("a residual Add is folded in", &folding::fold_residual),
-        ("an activation is folded in", &folding::fold_activation),
-        ("an output that nothing reads is not computed", &unread_outputs::drop_unread),
-        ("", &convolutions::pack),
-    ];
-    for (description, pass) in passes {
-        let mut nodes = Vec::new();
-        // A node that absorbs its reader moves to a later index, and so is visited again.
-        for index in editor.indices() {
-            let Some(node) = editor.node(index) else { continue };
-            let name =
-                node.name.clone().filter(|name| !name.is_empty()).or_else(|| node.output.first().cloned());
-            nodes.extend(pass(&mut editor, index).and(name));
-        }
-        if !nodes.is_empty() && !description.is_empty() {
-            rewrites.push(Rewrite { description, nodes });
-        }
+/// Our private ops take operands that only the passes can prepare, such as packed weights.
+pub fn refuse_private_ops(model: &Model) -> Result<()> {
+    for node in all_nodes(model) {
+        ensure!(
+            !ops::private_registry().any(|op| node.is_ours(op.name)),
+            "node '{}' is a {}, which rustops writes for itself while loading. Serve the file from before that step",
+            node.name(),
+            node.op_type()
+        );
     }
+    Ok(())
+}
+
+/// For a CPU session. Our nodes must have been claimed, and none may be private.
+pub fn optimize(model: &mut Model) -> Optimized {
+    let (mut editor, mut rewrites) = (Editor::new(model), Vec::new());
+    let mut run = |editor: &mut Editor, description, pass: Pass| {
+        let nodes = apply(editor, pass);
+        rewrites.extend((!nodes.is_empty()).then_some(Rewrite { description, nodes }));
+    };
+    // Passes keep the type and shape of every value, so these stay true.
+    let (floats, shapes) = (types::Floats::infer(&editor), OnceCell::new());
+    run(&mut editor, "traced deformable attention runs as one op", &|editor, index| {
+        traced_attention::fuse(editor, index, &floats, &shapes)
+    });
+    run(&mut editor, "DeformConv runs on our kernel", &standard_ops::adopt_deform_conv);
+    run(&mut editor, "GridSample runs on our kernel", &|editor, index| {
+        standard_ops::adopt_grid_sample(editor, index, &floats)
+    });
+    run(&mut editor, "RoiAlign runs on our kernel", &|editor, index| {
+        standard_ops::adopt_roi_align(editor, index, &floats)
+    });
+
+    let scope = convolutions::Scope::choose(&editor, Level::new());
+    run(&mut editor, "Conv runs on our direct and Winograd kernels", &|editor, index| {
+        scope.adopt(editor, index)
+    });
+    run(&mut editor, "2x2 ConvTranspose runs as four pointwise convolutions", &|editor, index| {
+        scope.adopt_transposed(editor, index)
+    });
+    run(&mut editor, "offsets and mask are read without Slice, Concat and Sigmoid", &joined_offsets::join);
+    run(&mut editor, "BatchNormalization, scale or bias is folded into the weight", &folding::fold_affine);
+    run(&mut editor, "a residual Add is folded in", &folding::fold_residual);
+    run(&mut editor, "an activation is folded in", &folding::fold_activation);
+    run(&mut editor, "an output that nothing reads is not computed", &unread_outputs::drop_unread);
+    apply(&mut editor, &convolutions::pack);
+
     if !rewrites.is_empty() {
         model.graph = Some(editor.finish()).into();
         // From version 4 on, an initializer need not be an input.
@@ -68,4 +94,17 @@ pub fn optimize(model: &mut Model) -> Optimized {
         super::claim::import_missing_domains(model);
     }
     Optimized { rewrites, keeps_layout: scope == convolutions::Scope::All }
+}
+
+/// Tries a pass at every node, and returns the names of those that it changed.
+fn apply(editor: &mut Editor, pass: Pass) -> Vec<String> {
+    let mut changed = Vec::new();
+    // A node that absorbs its reader moves to a later index, and so is visited again.
+    for index in editor.indices() {
+        let Some(node) = editor.node(index) else { continue };
+        let name = node.name.clone().filter(|name| !name.is_empty()).or_else(|| node.output.first().cloned());
+        changed.extend(pass(editor, index).map(|()| name.unwrap_or_default()));
+    }
+    editor.remove_orphans();
+    changed
 }

@@ -1,0 +1,118 @@
+//! What the passes report and leave in a graph. Their answers are checked in backend/test_rewriting.py.
+
+use rustops::graph::onnx::{Model, Node, Opset, ValueInfo};
+use rustops::graph::values::from_host;
+use rustops::graph::{Optimized, claim, optimize};
+use rustops::tensor::{DType, HostTensor};
+
+/// From the f32 input "x" and the constant "weight" to the output "y".
+fn model(nodes: Vec<Node>) -> Model {
+    let mut model = Model { ir_version: Some(9), ..Model::default() };
+    model.opset_import.push(Opset { version: Some(19), ..Opset::default() });
+    let graph = model.graph.mut_or_insert_default();
+    graph.input.push(ValueInfo::of("x", DType::F32, None));
+    graph.output.push(ValueInfo::of("y", DType::F32, None));
+    graph.initializer.push(from_host("weight", &HostTensor::filled(DType::F32, &[32, 32, 3, 3], 0)));
+    graph.node = nodes;
+    claim(&mut model).unwrap();
+    model
+}
+
+fn node(op: &str, inputs: &[&str], output: &str) -> Node {
+    Node::of("", op, inputs, &[output])
+}
+
+fn ops(model: &Model) -> Vec<&str> {
+    model.graph.node.iter().map(Node::op_type).collect()
+}
+
+fn report(optimized: &Optimized) -> Vec<String> {
+    optimized
+        .rewrites
+        .iter()
+        .map(|rewrite| format!("{}: {}", rewrite.nodes.join(" "), rewrite.description))
+        .collect()
+}
+
+#[test]
+fn the_report_names_each_pass_and_its_nodes() {
+    let deform = Node { name: Some("block".to_owned()), ..node("DeformConv", &["x", "weight", "x"], "a") };
+    let mut model = model(vec![deform, node("Relu", &["a"], "b"), node("GridSample", &["b", "x"], "y")]);
+    assert_eq!(
+        report(&optimize(&mut model)),
+        [
+            "block: DeformConv runs on our kernel",
+            "y: GridSample runs on our kernel",
+            "block: an activation is folded in"
+        ]
+    );
+    assert_eq!(ops(&model), ["FusedDeformConv", "grid_sampler"]);
+}
+
+#[test]
+fn a_packed_weight_replaces_the_original() {
+    let mut model = model(vec![node("Conv", &["x", "weight"], "y")]);
+    // Only some CPUs take convolutions over.
+    let is_taken = optimize(&mut model).keeps_layout;
+    assert_eq!(ops(&model), [if is_taken { "PackedConv" } else { "Conv" }]);
+    let constants: Vec<_> = model.graph.initializer.iter().map(|tensor| tensor.name()).collect();
+    assert_eq!(constants.contains(&"weight"), !is_taken);
+    assert_eq!(constants.len(), model.graph.node[0].input.len() - 1);
+}
+
+#[test]
+fn an_output_that_nothing_reads_is_dropped() {
+    for (reader, outputs) in [(node("Neg", &["mixed"], "y"), 1), (node("Add", &["mixed", "weights"], "y"), 2)]
+    {
+        let attention =
+            Node::of("mmdeploy", "ScaledDotProductAttentionTRT", &["x"; 3], &["mixed", "weights"]);
+        let mut model = model(vec![attention, reader]);
+        assert_eq!(optimize(&mut model).rewrites.len(), 2 - outputs);
+        assert_eq!(model.graph.node[0].output.len(), outputs);
+    }
+}
+
+#[test]
+fn nodes_that_were_never_read_stay() {
+    let mut model = model(vec![node("Neg", &["x"], "unread"), node("GridSample", &["x", "x"], "y")]);
+    optimize(&mut model);
+    assert_eq!(ops(&model), ["Neg", "grid_sampler"]);
+}
+
+#[test]
+fn added_nodes_come_before_their_reader() {
+    let mut model = model(vec![node("RoiAlign", &["x", "x", "x"], "a"), node("Neg", &["a"], "y")]);
+    optimize(&mut model);
+    assert_eq!(ops(&model), ["Cast", "Reshape", "Concat", "MMCVRoiAlign", "Neg"]);
+}
+
+#[test]
+fn a_sampler_moves_only_if_it_is_certain_to_be_f32() {
+    for (source, moves) in [
+        (node("Relu", &["x"], "a"), true),
+        (node("Cast", &["x"], "a").with_int("to", DType::F32 as i64), true),
+        (node("Cast", &["x"], "a").with_int("to", DType::F64 as i64), false),
+        (Node::of("acme", "Relu", &["x"], &["a"]), false),
+    ] {
+        let mut model = model(vec![source, node("GridSample", &["a", "x"], "y")]);
+        assert_eq!(optimize(&mut model).rewrites.len(), usize::from(moves), "{:?}", model.graph.node[0]);
+    }
+}
+
+/// ORT reports what is wrong with these, so the passes must only get through them.
+#[test]
+fn malformed_graphs_keep_their_output() {
+    const OPS: &str = "Add BatchNormalization Clip Concat Conv ConvTranspose DeformConv Gather GridSample Identity \
+        MMCVDeformConv2d MMCVModulatedDeformConv2d Mul Relu Reshape RoiAlign Shape Sigmoid Slice Split Transpose";
+    let (names, values) = (OPS.split(' ').collect::<Vec<_>>(), ["a", "b", "c", "y", "x", "weight", ""]);
+    let mut rng = fastrand::Rng::with_seed(7);
+    for _ in 0..3000 {
+        let mut random = |output| {
+            let inputs: Vec<_> = (0..rng.usize(..6)).map(|_| rng.choice(values).unwrap()).collect();
+            node(rng.choice(&names).unwrap(), &inputs, output)
+        };
+        let mut model = model(values[..4].iter().map(|&output| random(output)).collect());
+        optimize(&mut model);
+        assert!(model.graph.node.iter().any(|node| node.output == ["y"]), "{:?}", model.graph.node);
+    }
+}
