@@ -1,0 +1,20 @@
+import pytest
+from numpy.testing import assert_allclose
+
+from harness import sessions
+from harness.profiled import run_profiled
+
+
+@pytest.fixture
+def ops_run(each_server, name):
+    """Checks a served answer against plain ORT's on the standard form, and counts the ops that ran."""
+
+    def check(model, inputs, standard=None, config=""):
+        expected = sessions.run(standard or model, inputs)
+        answer, ops = run_profiled(each_server, name, model, inputs, config)
+        assert answer.keys() == expected.keys()
+        for output, array in expected.items():
+            assert_allclose(answer[output], array, rtol=1e-4, atol=1e-4, err_msg=output, strict=True)
+        return ops
+
+    return check

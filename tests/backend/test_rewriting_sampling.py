@@ -1,0 +1,188 @@
+"""The passes that move standard sampling ops, and traced deformable attention, to our kernels."""
+
+from pathlib import Path
+
+import numpy as np
+import onnx
+import pytest
+from numpy.testing import assert_allclose
+from onnx import helper, numpy_helper
+from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
+
+from harness import graphs, sessions
+from harness.deform_conv import Layer
+from harness.profiled import run_profiled
+from harness.sampling import proposals, uniform
+
+ATTENTION = "MMCVMultiScaleDeformableAttention"
+TRACED = np.load(Path(__file__).parents[1] / "oracles/traced_attention.npz")
+
+
+def standard(op, inputs, opset, **attributes):
+    first = next(iter(inputs.values()))
+    return graphs.one_node(op, inputs, {"y": (first.dtype, first.ndim)}, domain="", opset=opset, **attributes)
+
+
+@pytest.mark.parametrize("absent", [(), ("mask",), ("mask", "bias")], ids=["all", "no_mask", "neither"])
+@pytest.mark.parametrize(
+    "layer",
+    [
+        Layer(4, 6, (7, 9)),
+        Layer(8, 6, (9, 11), (3, 2), (2, 1), (0, 2), (1, 2), groups=2, deform_groups=4, images=2),
+    ],
+    ids=["plain", "general"],
+)
+def test_deform_conv(ops_run, layer, absent):
+    tensors = {name: array for name, array in layer.tensors().items() if name not in absent}
+    ops = ops_run(layer.standard(tensors), graphs.feed(tensors, ("weight", "bias")))
+    assert ops == {"FusedDeformConv" if absent else "MMCVModulatedDeformConv2d": 1}
+
+
+@pytest.mark.parametrize(
+    "options", [{"pads": [2, 0, 0, 2]}, {"constants": []}], ids=["uneven_pads", "fed_weight"]
+)
+def test_deform_conv_that_stays(server, name, options):
+    """The oldest ORT has no such op."""
+    layer = Layer(4, 6, (7, 9))
+    inputs = graphs.feed(layer.tensors(), options.get("constants", ("weight", "bias")))
+    assert run_profiled(server, name, layer.standard(layer.tensors(), **options), inputs)[1] == {
+        "DeformConv": 1
+    }
+
+
+@pytest.mark.parametrize("align", [0, 1])
+@pytest.mark.parametrize("padding", ["zeros", "border", "reflection"])
+@pytest.mark.parametrize(("opset", "mode", "axes"), [(16, "bilinear", 2), (20, "linear", 2), (20, None, 3)])
+def test_grid_sample(ops_run, opset, mode, axes, padding, align):
+    inputs = {
+        "x": uniform(-1, 1, 2, 3, *(4, 5, 6)[:axes]),
+        "grid": uniform(-4, 4, 2, *(9, 8, 2)[:axes], axes),
+    }
+    model = standard("GridSample", inputs, opset, mode=mode, padding_mode=padding, align_corners=align)
+    assert ops_run(model, inputs) == {"grid_sampler": 1}
+
+
+@pytest.mark.parametrize(
+    ("opset", "mode", "dtype"),
+    [
+        (16, "nearest", np.float32),
+        (16, "bicubic", np.float32),
+        (20, "cubic", np.float32),
+        (20, "linear", np.float64),
+    ],
+)
+def test_grid_sample_that_stays(ops_run, opset, mode, dtype):
+    inputs = {
+        "x": uniform(-1, 1, 1, 2, 4, 5).astype(dtype),
+        "grid": uniform(-0.4, 0.4, 1, 3, 3, 2).astype(dtype),
+    }
+    assert ops_run(standard("GridSample", inputs, opset, mode=mode), inputs) == {"GridSample": 1}
+
+
+def test_a_grid_that_is_not_finite_samples_zeros(each_server, name):
+    inputs = {
+        "x": np.ones((1, 1, 3, 3), np.float32),
+        "grid": np.float32([[[[np.inf, 0], [0, np.nan], [1e30, 0]]]]),
+    }
+    each_server.load(name, standard("GridSample", inputs, 16))
+    assert each_server.http.infer(name, inputs)["y"].tolist() == [[[[0, 0, 0]]]]
+
+
+def regions(count=12, dtype=np.float32):
+    """Some cross the map's edge, some are under a pixel, and the first is empty."""
+    rois = proposals(count, (40, 56), images=2)
+    rois[:1, 1:] = 0
+    features = uniform(-1, 1, 2, 5, 10, 14).astype(dtype)
+    return {"x": features, "rois": rois[:, 1:].astype(dtype), "images": rois[:, 0].astype(np.int64)}
+
+
+@pytest.mark.parametrize("ratio", [None, 2])
+@pytest.mark.parametrize(
+    ("opset", "coordinates"), [(11, None), (16, None), (16, "half_pixel"), (16, "output_half_pixel")]
+)
+def test_roi_align(ops_run, opset, coordinates, ratio):
+    inputs = regions()
+    options = {"coordinate_transformation_mode": coordinates, "sampling_ratio": ratio}
+    ops = ops_run(standard("RoiAlign", inputs, opset, output_height=3, spatial_scale=0.25, **options), inputs)
+    assert (ops["MMCVRoiAlign"], ops["RoiAlign"]) == (1, 0)
+
+
+def test_roi_align_without_regions(ops_run):
+    assert ops_run(standard("RoiAlign", regions(0), 11), regions(0))["MMCVRoiAlign"] == 1
+
+
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(np.float32, {"mode": "max"}), (np.float32, {"sampling_ratio": 65}), (np.float64, {})],
+)
+def test_roi_align_that_stays(ops_run, dtype, options):
+    inputs = regions(dtype=dtype)
+    assert ops_run(standard("RoiAlign", inputs, 16, **options), inputs) == {"RoiAlign": 1}
+
+
+def traced(case):
+    """The model, its inputs, and mmcv's output."""
+    arrays = {key.split("/")[1]: TRACED[key] for key in TRACED if key.startswith(f"{case}/")}
+    model, expected = onnx.load_from_string(arrays.pop("model").tobytes()), arrays.pop("output")
+    return model, arrays, expected
+
+
+@pytest.mark.parametrize("case", ["mmdeploy", "standard", "boxes", "fixed", "fixed_mmdeploy"])
+def test_traced_attention(each_server, name, case):
+    model, inputs, expected = traced(case)
+    answer, ops = run_profiled(each_server, name, model, inputs)
+    assert_allclose(answer["output"], expected, atol=1e-5)
+    assert (ops[ATTENTION], ops["grid_sampler"] + ops["GridSample"] + ops["ReduceSum"]) == (1, 0)
+
+
+def test_an_exposed_sample_is_still_computed(ops_run):
+    model, inputs, _ = traced("standard")
+    sampler = next(node for node in model.graph.node if node.op_type == "GridSample")
+    model.graph.output.append(graphs.value(sampler.output[0], [None] * 4))
+    ops = ops_run(model, inputs)
+    assert (ops[ATTENTION], ops["grid_sampler"]) == (1, 1)
+
+
+def altered(node):
+    """Copies of a node, each with one small change."""
+
+    def copy(inputs=node.input, outputs=node.output, **changed):
+        attributes = {own.name: helper.get_attribute_value(own) for own in node.attribute} | changed
+        return helper.make_node(node.op_type, inputs, outputs, **attributes)
+
+    for position in range(len(node.input) - 1):
+        inputs = list(node.input)
+        inputs[position : position + 2] = inputs[position + 1], inputs[position]
+        if node.op_type in ("Concat", "Sub"):
+            yield copy(inputs)
+    if node.op_type == "Constant":
+        array = numpy_helper.to_array(node.attribute[0].t)
+        for other in np.asarray(array + 1), np.flip(array):
+            if not np.array_equal(other, array):
+                yield copy(value=numpy_helper.from_array(np.asarray(other, array.dtype)))
+    elif node.op_type == "Transpose":
+        yield copy(perm=sorted(node.attribute[0].ints))
+    elif node.op_type == "Split":
+        yield copy(outputs=node.output[::-1])
+    elif node.op_type == "GridSample":
+        yield from (copy(align_corners=1), copy(mode="nearest"), copy(padding_mode="border"))
+
+
+@pytest.mark.parametrize("case", ["standard", "fixed"])
+def test_no_altered_attention_is_mistaken_for_the_real_one(server, name, case):
+    model, inputs, original = traced(case)
+    different = 0
+    for index, node in enumerate(model.graph.node):
+        for number, other in enumerate(altered(node)):
+            variant = onnx.load_from_string(model.SerializeToString())
+            variant.graph.node[index].CopyFrom(other)
+            try:
+                expected = sessions.run(variant, inputs)["output"]
+            except (Fail, InvalidArgument, RuntimeException):
+                continue
+            if expected.shape == original.shape and not np.allclose(expected, original, atol=1e-4):
+                different += 1
+                answer = server.http.infer(server.load(f"{name}_{index}_{number}", variant), inputs)
+                server.http.raw.unload_model(f"{name}_{index}_{number}")
+                assert_allclose(answer["output"], expected, atol=1e-5, err_msg=str(other))
+    assert different > 20
