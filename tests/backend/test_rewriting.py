@@ -46,6 +46,12 @@ def test_scopes(ops_run, channels, grouped, taken):
     assert ops_run(model, image(channels))["PackedConv"] == taken * TAKEN
 
 
+@pytest.mark.parametrize(("stride", "taken"), [(1, 0), (2, 2)])
+def test_winograd_must_have_enough_of_the_work(ops_run, stride, taken):
+    model = after_conv(lambda net, y: net.conv(y, WIDE, kernel=5, stride=stride))
+    assert ops_run(model, image())["PackedConv"] == taken * TAKEN
+
+
 @pytest.mark.parametrize(
     ("op", "kernel", "attributes", "taken"),
     [
