@@ -13,13 +13,16 @@ from harness.graphs import Tensors
 from harness.repository import parameters
 from harness.server import STOP_SECONDS, Server
 
+# Triton 2.51 can crash while it unloads a model that has several.
+ONE_INSTANCE = "instance_group { count: 1 kind: KIND_CPU }\n"
+
 
 def run_profiled(
     server: Server, name: str, model: onnx.ModelProto | None, inputs: Tensors, config: str = ""
 ) -> tuple[Tensors, Counter[str]]:
     """Loads, asks once and unloads. Returns the answer, and how often each op ran."""
     folder = Path(tempfile.mkdtemp(dir=server.folder))
-    server.load(name, model, config + parameters(profile_file_prefix=folder / "profile"))
+    server.load(name, model, ONE_INSTANCE + config + parameters(profile_file_prefix=folder / "profile"))
     answer = server.http.infer(name, inputs)
     server.http.raw.unload_model(name)
     # The profile is written when the model has gone, which is after the call returns.

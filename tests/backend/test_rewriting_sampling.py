@@ -182,7 +182,6 @@ def test_no_altered_attention_is_mistaken_for_the_real_one(server, name, case):
                 continue
             if expected.shape == original.shape and not np.allclose(expected, original, atol=1e-4):
                 different += 1
-                answer = server.http.infer(server.load(f"{name}_{index}_{number}", variant), inputs)
-                server.http.raw.unload_model(f"{name}_{index}_{number}")
+                answer, _ = run_profiled(server, f"{name}_{index}_{number}", variant, inputs)
                 assert_allclose(answer["output"], expected, atol=1e-5, err_msg=str(other))
     assert different > 20
