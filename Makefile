@@ -42,6 +42,7 @@ lint: toolchain
 
 bench: dist .deps/triton/.done .deps/peers/.done .deps/hub/.done .deps/oracles/.done
 	.deps/oracles/bin/python -m benches $(ARGS)
+	cargo bench --locked --bench instruction_sets
 
 gpu-check: dist .deps/triton/.done .deps/peers/.done
 	$(BIN)/python -m gpu_check $(ARGS)

@@ -33,6 +33,16 @@ def test_takes_an_f16_first_input_beside_f32_ones(name):
     assert_gives(case.model(), case, tolerance=2**-9)
 
 
+# ORT does not tell the shape hook whether a node has an optional output, so only these get shapes.
+REQUIRED_OUTPUTS = {
+    "TRTBatchedNMS": 2,
+    "TRTBatchedBEVNMS": 2,
+    "ScaledDotProductAttentionTRT": 1,
+    "cummax": 1,
+    "cummin": 1,
+}
+
+
 @pytest.mark.parametrize("name", CASES)
 def test_infers_its_output_shapes(name):
     case = CASES[name]
@@ -41,9 +51,9 @@ def test_infers_its_output_shapes(name):
         case.op, case.feed(), undeclared, domain=case.domain, fixed_shapes=True, **case.attributes
     )
     first_known = int(case.op in COUNTS_ITS_ROWS)
-    for port, array in zip(
-        sessions.session(model, paths.OP_LIBRARY).get_outputs(), case.outputs, strict=True
-    ):
+    required = REQUIRED_OUTPUTS.get(case.op)
+    inferred = sessions.session(model, paths.OP_LIBRARY).get_outputs()
+    for port, array in zip(inferred[:required], case.outputs[:required], strict=True):
         assert port.shape[first_known:] == list(array.shape[first_known:])
 
 

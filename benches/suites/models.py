@@ -8,7 +8,7 @@ import numpy as np
 
 from benches import engines, pretrained
 from benches.served import served, serving
-from benches.timing import Settings, Table, best_ms
+from benches.timing import Settings, Table, best_ms, timed
 from harness import networks, repository, sessions
 from harness.graphs import Tensors, unary
 from harness.sessions import Model
@@ -67,7 +67,21 @@ def run(settings: Settings) -> None:
         }
         table.row(label, times | errors)
     if settings.dbnetpp:
+        changing_sizes(settings.dbnetpp, threads)
         loading(settings.dbnetpp, threads)
+
+
+def changing_sizes(dbnetpp: Path, threads: int) -> None:
+    """Every request has a size that the session has not seen."""
+    sizes = [(32 * (5 + step), 32 * (22 - step)) for step in range(13)]
+    first, *images = ({"input": image(1, 3, *size)["x"]} for size in sizes)
+    plain = sessions.session(dbnetpp / "standard.onnx", threads=threads)
+    plain.run(None, first)
+    with serving(threads) as server:
+        server.http.infer(server.load("model", dbnetpp / "model.onnx"), first)
+        ours = sum(served(server, "model", inputs)() for inputs in images)
+    times = {"rustops": ours * 1e3, "ORT": timed(lambda: [plain.run(None, x) for x in images])() * 1e3}
+    Table(f"DBNet++ on changing sizes, {threads} thread(s), ms", list(times)).row("12 new sizes", times)
 
 
 def loading(dbnetpp: Path, threads: int) -> None:
