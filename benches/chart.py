@@ -17,14 +17,21 @@ def first_table() -> dict[str, dict[str, str]]:
 
 
 def main() -> None:
-    shapes, top = ['<text x="10" y="22" font-weight="bold">Time on two threads, each model to its own scale</text>'], 38
+    shapes, top = (
+        ['<text x="10" y="22" font-weight="bold">Time on two threads, each model to its own scale</text>'],
+        38,
+    )
     for model, cells in first_table().items():
         times = {engine: float(cells[engine]) for engine in COLOURS if cells[engine]}
         shapes.append(f'<text x="{LEFT - 10}" y="{top + 12}" text-anchor="end">{html.escape(model)}</text>')
         for engine, time in times.items():
             length = WIDTH * time / max(times.values())
-            shapes.append(f'<rect x="{LEFT}" y="{top}" width="{length:.0f}" height="{BAR - 2}" fill="{COLOURS[engine]}"/>')
-            shapes.append(f'<text x="{LEFT + length + 6:.0f}" y="{top + 12}">{engine}, {cells[engine]} ms</text>')
+            shapes.append(
+                f'<rect x="{LEFT}" y="{top}" width="{length:.0f}" height="{BAR - 2}" fill="{COLOURS[engine]}"/>'
+            )
+            shapes.append(
+                f'<text x="{LEFT + length + 6:.0f}" y="{top + 12}">{engine}, {cells[engine]} ms</text>'
+            )
             top += BAR
         top += BAR
     start = f'<svg xmlns="http://www.w3.org/2000/svg" width="740" height="{top}" font-family="sans-serif" font-size="12">'

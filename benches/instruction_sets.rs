@@ -18,16 +18,24 @@ fn main() -> rustops::Result<()> {
     let mut plain = |kernel: usize| {
         let weight = random(&[256, 256, kernel, kernel]);
         let packed = HostTensor::new(weight.shape(), &pack_weight(weight.values(), 256));
-        Case::default().ints("pads", &[kernel as i64 / 2; 4]).input(image.clone()).input(packed).input(bias.clone())
+        Case::default()
+            .ints("pads", &[kernel as i64 / 2; 4])
+            .input(image.clone())
+            .input(packed)
+            .input(bias.clone())
     };
-    let cases = [("MMCVModulatedDeformConv2d", deformable), ("PackedConv", plain(3)), ("PackedConv", plain(1))];
+    let cases =
+        [("MMCVModulatedDeformConv2d", deformable), ("PackedConv", plain(3)), ("PackedConv", plain(1))];
 
-    println!("\n256 x 46 x 80, 1 thread, ms\n\n| | deformable 3x3 | plain 3x3 | plain 1x1 |\n|---|---:|---:|---:|");
+    println!(
+        "\n256 x 46 x 80, 1 thread, ms\n\n| | deformable 3x3 | plain 3x3 | plain 1x1 |\n|---|---:|---:|---:|"
+    );
     for level in supported_levels() {
         let cpu = Cpu { host: &SerialHost, level, threads: 1 };
         print!("| {} |", format!("{level:?}").split('(').next().unwrap_or_default());
         for (name, case) in &cases {
-            let declaration = registry().chain(private_registry()).find(|op| op.name == *name).expect("our op");
+            let declaration =
+                registry().chain(private_registry()).find(|op| op.name == *name).expect("our op");
             let mut op = case.build(declaration)?;
             op.prepare_cpu(&cpu, &case.tensors())?;
             let mut best = f64::INFINITY;

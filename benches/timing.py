@@ -8,6 +8,7 @@ from pathlib import Path
 
 ROUNDS = 3
 SECONDS_PER_ROUND = 0.15
+SLOW_SECONDS = 0.5
 
 # Does the work once, and returns the seconds it took.
 Trial = Callable[[], float]
@@ -36,9 +37,11 @@ def best_ms(trials: Mapping[str, Trial], rounds: int = ROUNDS) -> dict[str, floa
     for _ in range(rounds):
         for name, trial in trials.items():
             time.sleep(0.05)  # The last contender's threads stop spinning.
-            deadline = time.perf_counter() + SECONDS_PER_ROUND
-            while time.perf_counter() < deadline:
+            start, runs = time.perf_counter(), 0
+            # The first few runs touch new memory, so only a very slow contender gets fewer than three.
+            while time.perf_counter() - start < (SECONDS_PER_ROUND if runs >= 3 else SLOW_SECONDS):
                 best[name] = min(best[name], trial() * 1e3)
+                runs += 1
     return best
 
 

@@ -76,6 +76,13 @@ pub struct EngineChoice {
 }
 
 impl EngineChoice {
+    /// An engine to compare with. It must not share the rewrites that are under suspicion.
+    pub fn start_reference(&self, device: Device) -> Result<Engine> {
+        let mut engine = self.start(device)?;
+        engine.options.no_rewriting = true;
+        Ok(engine)
+    }
+
     pub fn start(&self, device: Device) -> Result<Engine> {
         let mut engine = self.libraries.engine()?;
         engine.options.no_rewriting = self.no_rewriting;

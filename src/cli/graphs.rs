@@ -91,6 +91,7 @@ pub fn qualified(domain: &str, op: &str) -> String {
 }
 
 /// What loading the model on the CPU would rewrite for speed.
-pub fn rewrites(mut model: Model) -> Vec<Rewrite> {
-    claim(&mut model).map(|_| optimize(&mut model).rewrites).unwrap_or_default()
+pub fn rewrites(mut file: OnnxFile) -> Vec<Rewrite> {
+    let prepared = claim(&mut file.model).and_then(|_| file.lend_external_data());
+    prepared.map(|_| optimize(&mut file.model).rewrites).unwrap_or_default()
 }

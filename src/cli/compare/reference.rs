@@ -24,11 +24,11 @@ pub enum Against {
 impl Against {
     pub fn open(path: &Path, file: &OnnxFile, engines: &EngineChoice) -> Result<Self> {
         if let Ok(device) = Device::from_str(&path.to_string_lossy(), true) {
-            return Ok(Self::Model((engines.start(device)?, file.clone()).into()));
+            return Ok(Self::Model((engines.start_reference(device)?, file.clone()).into()));
         }
         ensure!(path.exists(), "{} is neither a file nor a device (cpu, cuda, tensorrt)", path.display());
         if has_extension(path, "onnx") || path.join("model.onnx").exists() {
-            return Ok(Self::Model((engines.start(engines.device)?, OnnxFile::read(path)?).into()));
+            return Ok(Self::Model((engines.start_reference(engines.device)?, OnnxFile::read(path)?).into()));
         }
         let signature = Signature::of(&file.model);
         let mut saved = tensors::open(path, Role::Output, &signature)?;

@@ -94,7 +94,7 @@ pub fn inspect(path: &Path, libraries: &Libraries) -> Result<Findings> {
         custom_ops: custom_ops.collect(),
         missing_ops: missing.iter().map(|op| qualified(&op.domain, &op.name)).collect(),
         faults,
-        rewrites: rewrites(file.model.clone())
+        rewrites: rewrites(file.clone())
             .into_iter()
             .map(|Rewrite { description, nodes }| Rewritten { description, nodes })
             .collect(),
