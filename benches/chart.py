@@ -26,15 +26,15 @@ def main() -> None:
         shapes.append(f'<text x="{LEFT - 10}" y="{top + 12}" text-anchor="end">{html.escape(model)}</text>')
         for engine, time in times.items():
             length = WIDTH * time / max(times.values())
-            shapes.append(
-                f'<rect x="{LEFT}" y="{top}" width="{length:.0f}" height="{BAR - 2}" fill="{COLOURS[engine]}"/>'
-            )
+            size = f'width="{length:.0f}" height="{BAR - 2}"'
+            shapes.append(f'<rect x="{LEFT}" y="{top}" {size} fill="{COLOURS[engine]}"/>')
             shapes.append(
                 f'<text x="{LEFT + length + 6:.0f}" y="{top + 12}">{engine}, {cells[engine]} ms</text>'
             )
             top += BAR
         top += BAR
-    start = f'<svg xmlns="http://www.w3.org/2000/svg" width="740" height="{top}" font-family="sans-serif" font-size="12">'
+    font = 'font-family="sans-serif" font-size="12"'
+    start = f'<svg xmlns="http://www.w3.org/2000/svg" width="740" height="{top}" {font}>'
     background = '<rect width="100%" height="100%" fill="white"/>'
     (paths.ROOT / "docs/benchmarks.svg").write_text("\n".join([start, background, *shapes, "</svg>\n"]))
 
