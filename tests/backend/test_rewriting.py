@@ -312,3 +312,16 @@ def test_attention_weights(ops_run, outputs):
 def test_a_file_with_a_private_op_is_refused(load_error, op):
     model = after_conv(lambda net, y: net.op(op, y, *net.nodes[0].input[1:], domain="rustops"))
     assert f"is a {op}, which rustops writes for itself" in load_error(model)
+
+
+@pytest.mark.parametrize(
+    ("axes", "taken"),
+    [([1], 1), ([-3], 1), ([2], 0), ([1, 2], 0)],
+    ids=["channels", "from_end", "rows", "both"],
+)
+def test_a_mean_over_channels(ops_run, axes, taken):
+    def attention(net, y):
+        gate = net.op("Sigmoid", net.conv("x", 1, kernel=1))
+        return net.op("ReduceMean", net.op("Add", gate, y), axes=axes)
+
+    assert ops_run(after_conv(attention), image())["ReduceMean"] == 1 - taken * TAKEN

@@ -1,5 +1,6 @@
 //! Rewrites that make a graph faster on the CPU. Each leaves alone whatever it does not match in full.
 
+mod channel_mean;
 mod convolutions;
 mod editor;
 mod folding;
@@ -80,6 +81,7 @@ pub fn optimize(model: &mut Model) -> Optimized {
     run(&mut editor, "2x2 ConvTranspose runs as four pointwise convolutions", &|editor, index| {
         scope.adopt_transposed(editor, index)
     });
+    run(&mut editor, "a mean over channels runs as a pointwise convolution", &channel_mean::adopt);
     run(&mut editor, "offsets and mask are read without Slice, Concat and Sigmoid", &joined_offsets::join);
     run(&mut editor, "BatchNormalization, scale or bias is folded into the weight", &folding::fold_affine);
     run(&mut editor, "a residual Add is folded in", &folding::fold_residual);
