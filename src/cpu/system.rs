@@ -16,7 +16,7 @@ use crate::{Error, Result};
 const ALIGNMENT: usize = 64;
 
 /// More than a task takes for itself, which is too often for a system call.
-const LARGE_SCRATCH: usize = 8 << 20;
+const LARGE_SCRATCH: usize = 4 << 20;
 
 /// The cores that the affinity mask and the cgroup quota allow.
 pub fn available_threads() -> usize {

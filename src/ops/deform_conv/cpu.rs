@@ -35,6 +35,8 @@ struct Share {
     panel_rows: Range<usize>,
     output_channels: Range<usize>,
     start: usize,
+    /// Whether it is the first to reach its output channels.
+    is_first: bool,
 }
 
 /// The weight, in the order that a task reads it.
@@ -67,6 +69,7 @@ impl PackedWeight {
                         panel_rows: (own.start - first) * taps..(own.end - first) * taps,
                         output_channels: group * outputs..(group + 1) * outputs,
                         start,
+                        is_first: own.start == group * inputs,
                     });
                 }
                 blocks.push(ChannelBlock { channels, deform_group, shares });
@@ -109,15 +112,15 @@ pub fn convolve(cpu: &Cpu, geometry: &Geometry, operands: &Operands, output: &mu
         let mut sums = cpu.scratch::<Row>(&[task.tiles().len(), task.channels.len()])?;
         let image = &blocks[task.image * channels * frame.positions()..];
         accumulate(cpu, geometry, operands, frame, image, &task, &mut sums)?;
-        for (row, channel) in task.channels.clone().enumerate() {
+        dispatch!(cpu.level, simd => for (row, channel) in task.channels.clone().enumerate() {
             let plane = (task.image * output_channels + channel) * pixels;
             let bias = operands.bias.map_or(0.0, |bias| bias[channel]);
             // SAFETY: no other task has these pixels of this plane.
             let part = unsafe { output.part(plane + task.pixels.start..plane + task.pixels.end) };
             for (part, sums) in part.chunks_mut(TILE).zip(sums[row..].iter().step_by(task.channels.len())) {
-                dispatch!(cpu.level, simd => operands.activation.finish(simd, sums, bias, None, part));
+                operands.activation.finish(simd, sums, bias, None, part);
             }
-        }
+        });
         Ok(())
     })
 }
@@ -161,7 +164,6 @@ fn accumulate(
 ) -> Result<()> {
     let (filter, weight) = (geometry.filter, operands.weight);
     let taps = filter.taps();
-    sums.fill([0.0; TILE]);
     let mut panel = cpu.scratch::<Row>(&[weight.blocks[0].channels.len(), taps])?;
     let mut points = vec![Points::new(frame); task.tiles().len() * taps];
     let mut located_group = None;
@@ -187,7 +189,8 @@ fn accumulate(
             for (share, rows) in shares.clone() {
                 let depth = share.panel_rows.len();
                 let start = share.start + (rows.start - share.output_channels.start) * depth;
-                gemm::multiply(
+                let multiply = if share.is_first { gemm::product } else { gemm::multiply };
+                multiply(
                     cpu.level,
                     &weight.values[start..][..rows.len() * depth],
                     &panel[share.panel_rows.clone()],
