@@ -18,7 +18,8 @@ use rustops::backend::{accelerators, config::Config, parameters::Parameters};
 use rustops::cuda::Stream;
 use rustops::graph::OnnxFile;
 use rustops::graph::onnx::{Model, Node, Opset, ValueInfo};
-use rustops::runtime::{Pools, Runtime, Session, SessionOptions};
+use rustops::memory::{Place, Region};
+use rustops::runtime::{Destination, Gpu, Pools, Runner, Runtime, Session, SessionOptions};
 use rustops::tensor::DType;
 use serde_json::{Value, json};
 
@@ -248,4 +249,25 @@ fn loading_checks_each_cuda_kernel_once_and_logs_ops_that_have_none() {
         log.contains("m: MMCVCornerPool has no CUDA kernel, so its 1 node(s) will run on the CPU"),
         "{log}"
     );
+}
+
+/// A GPU session runs through an IoBinding, which host memory can exercise too.
+#[test]
+fn a_gpu_session_binds_new_and_given_outputs() {
+    let runtime = *RUNTIME;
+    let gpu = Gpu { stream: Arc::new(Stream::new(0).unwrap()), cuda: Options::new(), tensorrt: None };
+    let file = one_node(Node::of("mmdeploy", "Mark", &["x"], &["y"]));
+    let session =
+        Session::load(runtime, file, SessionOptions { gpu: Some(gpu), ..Default::default() }).unwrap();
+    let mut runner = Runner::new(Arc::new(session)).unwrap();
+    let (input, mut output) = ([1f32, 2.0], [0f32; 2]);
+    let writable = Region { address: output.as_mut_ptr().cast(), len: 8, place: Place::Host };
+    // SAFETY: both arrays outlive the runs.
+    let [x, y] = [Region::of(bytemuck::cast_slice(&input)), writable]
+        .map(|region| unsafe { runner.borrow(DType::F32, vec![2], region).unwrap() });
+    let inputs = [(c"x", x)];
+    let results = runner.run(&inputs, &[(c"y", Destination::Anywhere(Place::Host))]).unwrap();
+    assert_eq!(results[0].to_host().unwrap().values::<f32>(), input);
+    runner.run(&inputs, &[(c"y", Destination::Into(&y))]).unwrap();
+    assert_eq!(output, input);
 }

@@ -79,6 +79,9 @@ impl Runner {
 
     /// Returns the outputs in the order asked for. On a GPU it returns without waiting for the stream.
     pub fn run(&mut self, inputs: &[(&CStr, Value)], outputs: &[(&CStr, Destination)]) -> Result<Vec<Value>> {
+        if self.gpu.is_none() {
+            return self.run_on_host(inputs, outputs);
+        }
         let binding = self.binding.get();
         // SAFETY: the binding is ours alone, and forgets the values before their borrow ends.
         unsafe {
@@ -86,6 +89,40 @@ impl Runner {
             (ort::api().ClearBoundInputs)(binding);
             (ort::api().ClearBoundOutputs)(binding);
             results
+        }
+    }
+
+    /// A binding is needed only to say which device an output goes to, and doubles the cost of a small run.
+    fn run_on_host(&self, inputs: &[(&CStr, Value)], outputs: &[(&CStr, Destination)]) -> Result<Vec<Value>> {
+        let input_names: Vec<_> = inputs.iter().map(|(name, _)| name.as_ptr()).collect();
+        let values: Vec<_> = inputs.iter().map(|(_, value)| value.raw.get().cast_const()).collect();
+        let output_names: Vec<_> = outputs.iter().map(|(name, _)| name.as_ptr()).collect();
+        let given = |(_, destination): &(&CStr, Destination)| match destination {
+            Destination::Anywhere(_) => std::ptr::null_mut(),
+            Destination::Into(value) => value.raw.get(),
+        };
+        let mut results: Vec<_> = outputs.iter().map(given).collect();
+        // SAFETY: ORT allows concurrent runs of a session. It fills in the null results, which are then ours.
+        unsafe {
+            call!(Run(
+                self.session.inner.ptr().cast_mut(),
+                self.options.get(),
+                input_names.as_ptr(),
+                values.as_ptr(),
+                inputs.len(),
+                output_names.as_ptr(),
+                outputs.len(),
+                results.as_mut_ptr(),
+            ))?;
+            let own = |(raw, (_, destination)): (_, &(&CStr, Destination))| match destination {
+                Destination::Anywhere(_) => {
+                    Value::adopt(Owned::new(raw, ort::api().ReleaseValue)?, Place::Host)
+                }
+                Destination::Into(value) => self.borrow(value.dtype, value.shape.clone(), value.region),
+            };
+            // Each result finds an owner before any error is returned.
+            let owned: Vec<_> = results.into_iter().zip(outputs).map(own).collect();
+            owned.into_iter().collect()
         }
     }
 
