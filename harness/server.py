@@ -90,6 +90,11 @@ class Server:
         self.http.raw.load_model(name)
         return name
 
+    def unload(self, name: str) -> None:
+        # Triton 2.51 can crash if a model with several instances goes just as it finishes a request.
+        time.sleep(0.05)
+        self.http.raw.unload_model(name)
+
     def together(self, calls: Sequence[Callable[[Client], Any]], protocol: str = "grpc") -> list[Any]:
         """Makes the calls at once, each with its own client. One that is refused gives its exception."""
 

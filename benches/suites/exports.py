@@ -56,4 +56,4 @@ def run(settings: Settings) -> None:
             }
             trials = {label: trial for label, trial in tried.items() if trial}
             table.row(name, best_ms({"rustops": served(server, name, inputs)} | trials))
-            server.http.raw.unload_model(name)
+            server.unload(name)

@@ -46,7 +46,7 @@ def test_reloading_changes_the_instances_and_then_the_file(server, name):
         assert server.http.infer(name, X)["y"].tolist() == [[-1, 2]]
     server.load(name, unary("Abs", ["n", 2]))
     assert server.http.infer(name, X)["y"].tolist() == [[1, 2]]
-    server.http.raw.unload_model(name)
+    server.unload(name)
     assert not server.http.raw.is_model_ready(name)
 
 

@@ -79,7 +79,7 @@ def test_a_rewritten_model_over_2_gb(each_server, name):
             for key, text in {"location": "weights.bin", "offset": 4 * size * n, "length": 4 * size}.items():
                 table.external_data.add(key=key, value=str(text))
     answer = each_server.http.infer(each_server.load(name, model), {"x": np.array([0, size - 1])})
-    each_server.http.raw.unload_model(name)
+    each_server.unload(name)
     assert [answer[f"y{n}"].tolist() for n in range(count)] == [[0, 1], [0, 2]]
 
 
