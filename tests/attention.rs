@@ -1,9 +1,11 @@
 //! Holds scaled dot-product attention to its formula, computed naively in f64.
 
+mod batches;
 mod cases;
 mod common;
 
-use cases::{assert_images_are_independent, expected, input, with_input};
+use batches::assert_images_run_alone;
+use cases::{expected, input, with_input};
 use common::{Expected, assert_outputs, assert_outputs_by_device, assert_refused, seeded};
 use proptest::prelude::*;
 use rustops::ops::standalone::Case;
@@ -110,7 +112,7 @@ fn huge_scores_do_not_overflow_and_nan_stays_in_its_row() {
 
 #[test]
 fn a_batch_equals_its_heads_run_singly() {
-    assert_images_are_independent(OP, &random_case([3, 70, 40], [16, 16], Some(&[3, 70, 40]), 3), 4);
+    assert_images_run_alone(OP, &random_case([3, 70, 40], [16, 16], Some(&[3, 70, 40]), 3), &[0, 1, 2, 3]);
 }
 
 #[test]

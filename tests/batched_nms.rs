@@ -1,11 +1,13 @@
 //! Holds the batched NMS plugins to their definitions, computed naively in f64.
 
+mod batches;
 mod boxes;
 mod cases;
 mod common;
 
+use batches::assert_images_run_alone;
 use boxes::{CROWD, Scene, floats, greedy, ranked, rotated_iou, scenes, upright_iou};
-use cases::{assert_follows, assert_images_are_independent, attribute, expected, input, with_input};
+use cases::{assert_follows, attribute, expected, input, with_input};
 use common::{Expected, assert_outputs, assert_refused, make_wild, run_everywhere, seeded};
 use proptest::prelude::*;
 use rustops::ops::standalone::Case;
@@ -285,7 +287,7 @@ proptest! {
 #[test]
 fn a_batch_equals_its_images_run_singly() {
     for (op, width, _) in EVERY_OP {
-        assert_images_are_independent(op, &Head { shares_boxes: false, ..PLAIN }.case(width), 2);
+        assert_images_run_alone(op, &Head { shares_boxes: false, ..PLAIN }.case(width), &[0, 1]);
     }
 }
 

@@ -1,14 +1,16 @@
 //! Holds deformable attention and DCNv3 to their formulas, computed naively in f64.
 
+mod batches;
 mod common;
 mod sampling;
 
+use batches::assert_images_run_alone;
 use common::{Expected, assert_outputs, assert_refused, sample_with_zeros, seeded};
 use proptest::array::uniform2;
 use proptest::prelude::*;
 use rustops::ops::standalone::Case;
 use rustops::tensor::HostTensor;
-use sampling::{assert_images_run_alone, input, input_mut, tabulate, with_wild_input};
+use sampling::{input, input_mut, tabulate, with_wild_input};
 
 const MMCV: &str = "MMCVMultiScaleDeformableAttention";
 const NVIDIA: &str = "MultiscaleDeformableAttnPlugin_TRT";

@@ -1,16 +1,16 @@
 //! Holds grid_sampler to its formula, computed naively in f64.
 
+mod batches;
 mod common;
 mod sampling;
 
+use batches::assert_images_run_alone;
 use common::{Expected, assert_outputs, assert_refused, seeded};
 use proptest::array::uniform3;
 use proptest::prelude::*;
 use rustops::ops::standalone::Case;
 use rustops::tensor::HostTensor;
-use sampling::{
-    assert_bounded, assert_images_run_alone, cubic_taps, input, input_mut, tabulate, with_wild_input,
-};
+use sampling::{assert_bounded, cubic_taps, input, input_mut, tabulate, with_wild_input};
 
 const OP: &str = "grid_sampler";
 const NEAREST: i64 = 1;

@@ -1,9 +1,11 @@
 //! Holds GatherTopk, GridPriorsTRT and Mark to their definitions.
 
+mod batches;
 mod cases;
 mod common;
 
-use cases::{assert_follows, assert_images_are_independent, expected, input};
+use batches::assert_images_run_alone;
+use cases::{assert_follows, expected, input};
 use common::{Expected, assert_outputs, assert_refused, seeded};
 use fastrand::Rng;
 use proptest::prelude::*;
@@ -73,7 +75,7 @@ fn large_outputs_are_cut_into_tasks() {
 
 #[test]
 fn a_gathered_batch_equals_its_images_run_singly() {
-    assert_images_are_independent(GATHER, &gather_case(&[3], [20, 7], &[5], 1), 2);
+    assert_images_run_alone(GATHER, &gather_case(&[3], [20, 7], &[5], 1), &[0, 1]);
 }
 
 /// The plugin reads before the image's first row.

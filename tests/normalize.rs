@@ -1,9 +1,11 @@
 //! Holds the normalisations to their formula, computed naively in f64.
 
+mod batches;
 mod cases;
 mod common;
 
-use cases::{assert_follows, assert_images_are_independent, expected, input, with_input};
+use batches::assert_images_run_alone;
+use cases::{assert_follows, expected, input, with_input};
 use common::{Expected, assert_outputs, assert_refused, seeded};
 use proptest::prelude::*;
 use rustops::ops::standalone::Case;
@@ -126,8 +128,8 @@ fn a_value_that_is_not_finite_spoils_only_its_row() {
 
 #[test]
 fn a_batch_equals_its_images_run_singly() {
-    assert_images_are_independent(INSTANCE, &random_case(&[3, 5, 70, 61], &[5], 4), 1);
-    assert_images_are_independent(LAYER, &random_case(&[3, 130, 96], &[96], 4), 1);
+    assert_images_run_alone(INSTANCE, &random_case(&[3, 5, 70, 61], &[5], 4), &[0]);
+    assert_images_run_alone(LAYER, &random_case(&[3, 130, 96], &[96], 4), &[0]);
 }
 
 #[test]

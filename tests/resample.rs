@@ -1,15 +1,17 @@
 //! Holds bicubic resizing, CARAFE and rotated feature alignment to their formulas, computed naively in f64.
 
+mod batches;
 mod common;
 mod sampling;
 
+use batches::assert_images_run_alone;
 use common::{assert_outputs, assert_refused, seeded};
 use proptest::array::uniform2;
 use proptest::prelude::*;
 use rustops::ops::Attribute;
 use rustops::ops::standalone::Case;
 use rustops::tensor::HostTensor;
-use sampling::{assert_images_run_alone, cubic_taps, input, sample_clamped, tabulate, with_wild_input};
+use sampling::{cubic_taps, input, sample_clamped, tabulate, with_wild_input};
 
 const BICUBIC: &str = "TRTBicubicInterpolate";
 const CARAFE: &str = "MMCVCARAFE";

@@ -1,18 +1,17 @@
 //! Holds the RoIAligns and deformable RoI pooling to their formula, computed naively in f64.
 
+mod batches;
 mod common;
 mod sampling;
 
+use batches::{assert_entries_run_alone, entry};
 use common::{Expected, assert_outputs, assert_refused, seeded};
 use proptest::array::uniform2;
 use proptest::prelude::*;
 use rustops::ops::Attribute;
 use rustops::ops::standalone::Case;
 use rustops::tensor::HostTensor;
-use sampling::{
-    assert_bounded, assert_entries_run_alone, entry, input, input_mut, sample_clamped, tabulate,
-    with_wild_input,
-};
+use sampling::{assert_bounded, input, input_mut, sample_clamped, tabulate, with_wild_input};
 
 const UPRIGHT: &str = "MMCVRoiAlign";
 const ROTATED: &str = "MMCVRoIAlignRotated";

@@ -1,9 +1,11 @@
 //! Holds the running extremes to PyTorch's rule, applied one value at a time.
 
+mod batches;
 mod cases;
 mod common;
 
-use cases::{assert_follows, assert_images_are_independent, expected, input};
+use batches::assert_images_run_alone;
+use cases::{assert_follows, expected, input};
 use common::{Expected, assert_outputs, assert_refused, make_wild, seeded};
 use proptest::prelude::*;
 use rustops::ops::standalone::Case;
@@ -72,8 +74,8 @@ fn nan_takes_over_and_the_later_position_wins_a_tie() {
 fn wide_slabs_work_and_a_batch_equals_its_images_run_singly() {
     let case = random_case(&[3, 2, 9, 1100], false, 0).int("dim", 2).int("mode", 2);
     assert_follows("cummax", &case, |case| reference(case, 2, 1.0, false), 0.0);
-    assert_images_are_independent("cummin", &case, 1);
-    assert_images_are_independent(POOL, &case, 1);
+    assert_images_run_alone("cummin", &case, &[0]);
+    assert_images_run_alone(POOL, &case, &[0]);
 }
 
 #[test]

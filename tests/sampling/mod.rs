@@ -57,37 +57,6 @@ pub fn cubic_taps(coordinate: f64) -> [(f64, f64); 4] {
     })
 }
 
-/// One entry of a tensor's first axis, keeping that axis.
-pub fn entry(tensor: &HostTensor, index: usize) -> HostTensor {
-    let len = tensor.bytes().len() / tensor.shape()[0];
-    let shape = [&[1], &tensor.shape()[1..]].concat();
-    HostTensor::from_bytes(tensor.dtype(), &shape, &tensor.bytes()[index * len..][..len])
-}
-
-/// Asserts that each entry of the output is, bit for bit, the output of `single(entry)` on the same target.
-#[track_caller]
-pub fn assert_entries_run_alone(op: &str, case: &Case, single: impl Fn(usize) -> Case) {
-    let together = run_everywhere(op, case);
-    for index in 0..together[0].1.as_ref().unwrap()[0].shape()[0] {
-        for ((target, together), (_, alone)) in together.iter().zip(run_everywhere(op, &single(index))) {
-            let together = entry(&together.as_ref().unwrap()[0], index);
-            assert!(together.bytes() == alone.unwrap()[0].bytes(), "{target}: entry {index}");
-        }
-    }
-}
-
-/// As [`assert_entries_run_alone`], where the inputs in `batched` have an entry for each image.
-#[track_caller]
-pub fn assert_images_run_alone(op: &str, case: &Case, batched: &[usize]) {
-    assert_entries_run_alone(op, case, |image| {
-        let mut single = case.clone();
-        for &index in batched {
-            single.inputs[index] = Some(entry(input(case, index), image));
-        }
-        single
-    });
-}
-
 /// Asserts that every target runs the case, and writes only values of at most this size.
 #[track_caller]
 pub fn assert_bounded(op: &str, case: &Case, bound: f64) {
