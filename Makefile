@@ -14,10 +14,17 @@ export NVCC ?= $(DEPS)/nvcc/nvidia/cu13/bin/nvcc
 # Python's onnxruntime would report every test and benchmark to Microsoft.
 export ORT_DISABLE_TELEMETRY ?= 1
 
-.PHONY: dist demo serve test lint bench gpu-check licenses packages image release-check toolchain clean
+# Stable Rust ships AddressSanitizer, but takes its flag only with RUSTC_BOOTSTRAP. Build scripts are left plain.
+HOST = $(shell rustc --print host-tuple)
+ASAN = RUSTC_BOOTSTRAP=1 CARGO_BUILD_TARGET=$(HOST) CARGO_TARGET_DIR=target/$@ RUSTFLAGS="-Zsanitizer=address $(1)"
+COVERAGE = -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
+TARGETS = strings config ops graph
+SECONDS = 600
+
+.PHONY: dist demo serve test lint bench fuzz sanitize gpu-check licenses packages image release-check toolchain clean
 
 dist: toolchain
-	cargo build --release --locked --workspace
+	cargo build --release --locked --workspace --exclude rustops-fuzz
 	install -D -t dist/backends/rustops target/release/libtriton_rustops.so
 	install -D -t dist/lib target/release/librustops_ort.so
 	install -D -t dist/bin target/release/rustops
@@ -30,7 +37,7 @@ serve: dist .deps/triton/.done
 	dist/bin/rustops serve --tritonserver .deps/triton/pytriton/tritonserver/bin/tritonserver $(or $(ARGS),model_repository)
 
 test: dist .deps/triton/.done .deps/oldest-ort/.done .deps/polygraphy/.done .deps/peers/.done
-	cargo test --locked
+	cargo test --locked --package rustops --package rustops-fuzz
 	$(BIN)/python -m pytest
 
 lint: toolchain
@@ -43,6 +50,16 @@ lint: toolchain
 bench: dist .deps/triton/.done .deps/peers/.done .deps/hub/.done .deps/oracles/.done
 	.deps/oracles/bin/python -m benches $(ARGS)
 	cargo bench --locked --bench instruction_sets
+
+fuzz: toolchain
+	$(call ASAN,$(COVERAGE)) NVCC= cargo build --locked --package rustops-fuzz --features libfuzzer
+	for target in $(TARGETS); do \
+	  mkdir -p target/fuzz/$$target && FUZZ_TARGET=$$target target/fuzz/$(HOST)/debug/fuzz target/fuzz/$$target \
+	    -artifact_prefix=target/fuzz/$$target- -max_total_time=$(SECONDS) -timeout=10 -print_final_stats=1 $(ARGS) || exit; \
+	done
+
+sanitize: toolchain
+	$(call ASAN) cargo test --locked --tests $(ARGS)
 
 gpu-check: dist .deps/triton/.done .deps/peers/.done
 	$(BIN)/python -m gpu_check $(ARGS)

@@ -21,7 +21,9 @@ def cargo(*arguments: str) -> str:
 
 
 def linked_crates() -> list[dict[str, Any]]:
-    tree = cargo("tree", "--workspace", "--edges=normal,no-proc-macro", "--prefix=none")
+    tree = cargo(
+        "tree", "--workspace", "--exclude=rustops-fuzz", "--edges=normal,no-proc-macro", "--prefix=none"
+    )
     linked = {tuple(line.split()[:2]) for line in tree.splitlines()}
     crates = json.loads(cargo("metadata", "--format-version=1", "--filter-platform=host-tuple"))["packages"]
     return [
