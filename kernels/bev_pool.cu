@@ -20,9 +20,10 @@ struct Pooling {
     Floats depth, feat, output;
     Ranks depth_ranks, feat_ranks, bev_ranks;
     Ints starts, lengths;
-    Fault bad_interval, shared_cell;
-    // The interval of each cell, or -1, as they all start.
-    int* owners;
+    Fault bad_interval, shared_cell, overlapping;
+    // Zeros at first. For each cell, the end of its interval above the start; and then the sum of all lengths.
+    // The lists are not read again, because a client that shares their memory may have changed them.
+    unsigned long long* spans;
     int points, intervals, channels;
 };
 
@@ -32,21 +33,21 @@ KERNEL(bev_pool_claim, Pooling) {
     long long start = p.starts[interval], length = p.lengths[interval];
     if (length == 0) return;
     if (start < 0 || length < 0 || length > p.points - start) return p.bad_interval.raise(interval);
+    unsigned long long span = (start + length) << 32 | start, count = length;
+    if (atomicAdd(p.spans + p.bev_ranks.limit, count) + count > p.points) return p.overlapping.raise();
     int cell = p.bev_ranks[start];
-    if (cell >= 0 && atomicExch(p.owners + cell, interval) >= 0) p.shared_cell.raise(cell);
+    if (cell >= 0 && atomicExch(p.spans + cell, span) != 0) p.shared_cell.raise(cell);
 }
 
 KERNEL(bev_pool_sum, Pooling) {
     if (thread_index() >= p.bev_ranks.limit * p.channels) return;
-    int element = thread_index(), interval = p.owners[element / p.channels];
+    int element = thread_index();
+    unsigned long long span = p.spans[element / p.channels];
     float sum = 0;
-    if (interval >= 0) {
-        int start = p.starts[interval], end = start + p.lengths[interval];
-        for (int point = start; point < end; point++) {
-            int depth = p.depth_ranks[point], pixel = p.feat_ranks[point];
-            if (depth < 0 || pixel < 0) break;
-            sum += p.depth[depth] * p.feat[pixel * p.channels + element % p.channels];
-        }
+    for (int point = (unsigned)span, end = span >> 32; point < end; point++) {
+        int depth = p.depth_ranks[point], pixel = p.feat_ranks[point];
+        if (depth < 0 || pixel < 0) break;
+        sum += p.depth[depth] * p.feat[pixel * p.channels + element % p.channels];
     }
     p.output.set(element, sum);
 }

@@ -59,6 +59,22 @@ KERNEL(nms_candidates, Candidates) {
     if (key < p.keying.end) p.keys[problem * pairs + first + __popc(passing & ((1u << lane) - 1))] = key;
 }
 
+struct Comparisons {
+    const int* counts;
+    unsigned long long* total;
+    int problems;
+};
+
+// One block adds up the work of problems that may keep every candidate.
+KERNEL(nms_count_comparisons, Comparisons) {
+    unsigned long long total = 0;
+    for (long long problem = threadIdx.x; problem < p.problems; problem += BLOCK) {
+        total += (unsigned long long)p.counts[problem] * p.counts[problem];
+    }
+    total = reduce_block(total, Sum{});
+    if (threadIdx.x == 0) *p.total = total;
+}
+
 enum class Coding { AsGiven, Corners, CentreAndSize };
 
 struct Boxes {

@@ -1,7 +1,7 @@
 // RoIAlign: upright or rotated, on one feature map or a pyramid, and with bins that move.
 //
 // A thread pools one bin of a run of channels. Pairs are (down, across). The geometry mirrors
-// src/ops/roi_align/region.rs.
+// src/ops/roi_align/region.rs, and the counting cost.rs.
 #include "bilinear.cuh"
 #include "sampling.cuh"
 
@@ -10,6 +10,7 @@ constexpr int MAX_LEVELS = 8;
 constexpr float FEW_SAMPLES = 8;
 // With more samples than this for each pixel of the map, a bin's average is lost in f32's rounding.
 constexpr float DWARFING_SAMPLES = 1 << 28;
+constexpr float MAX_BIN_POINTS = 1 << 24;
 constexpr float LOWEST = -0x1.fffffep127f;
 
 struct Level {
@@ -21,7 +22,10 @@ struct Level {
 struct Pooling {
     Floats rois, offset, output;
     Level levels[MAX_LEVELS];
-    Fault bad_image;
+    Fault bad_image, crowded_bin, too_many_points;
+    // What roi_align_count found. Null if the sampling ratio is fixed, since then the host has counted.
+    int* is_refused;
+    double most_points;
     int level_count, roi_count, images, channels;
     int bins[2];
     int sampling_ratio;
@@ -60,6 +64,15 @@ __device__ Span span_of(const Pooling& p, Floats roi, float scale, int axis) {
     return {0, place(low), widen(place(high) - place(low))};
 }
 
+// How far the map's shadow on one of the RoI's axes reaches from its centre.
+__device__ float shadow_reach(const Level& level, float sine, float cosine, int axis) {
+    float height = (level.height + 1.0f) / 2, width = (level.width + 1.0f) / 2;
+    return height * fabsf(axis ? sine : cosine) + width * fabsf(axis ? cosine : sine);
+}
+
+// How many of a bin's samples the shadow can hold, with a margin.
+__device__ float most_steps(float reach) { return ceilf(fmaxf(reach, 0) * (2 + 2 / FEW_SAMPLES)) + 4; }
+
 // One bin's samples along one axis. Only `count` of them, from `first` on, need to be taken.
 struct Steps {
     float origin, step, samples, first;
@@ -75,14 +88,41 @@ struct Steps {
     }
 
     // One sample beyond each end is kept, because its zero counts towards a maximum.
-    __device__ void skip_beyond(float centre, float reach, const Level& level) {
+    __device__ void skip_beyond(float centre, float reach) {
         if (samples <= FEW_SAMPLES) return;
         first = fminf(fmaxf(floorf((centre - reach - origin) / step) - 1, 0), samples - 1);
         float end = fminf(fmaxf(ceilf((centre + reach - origin) / step) + 1, 0), samples);
-        // Steps are over half a pixel. This bound holds even where rounding has made nonsense of the ends.
-        count = __float2int_rz(fminf(fmaxf(end - first, 1), 2 * (4.0f + level.height + level.width)));
+        // This bound holds even where rounding has made nonsense of the ends.
+        count = __float2int_rz(fminf(fmaxf(end - first, 1), fminf(most_steps(reach), samples)));
     }
 };
+
+// One block adds up the points that RoIs take when their sizes decide that.
+KERNEL(roi_align_count, Pooling) {
+    double points = 0;
+    bool is_crowded = false;
+    for (long long index = threadIdx.x; index < p.roi_count; index += BLOCK) {
+        Floats roi = p.rois + index * (p.turn != 0 ? 6 : 5) + 1;
+        const Level& level = p.levels[level_of(p, roi)];
+        float sine = 0, cosine = 1, in_bin = 1, in_roi = 1;
+        if (p.turn != 0) sincosf(roi[4] * p.turn, &sine, &cosine);
+        for (int axis = 0; axis < 2; axis++) {
+            float bins = p.bins[axis], samples = fmaxf(ceilf(span_of(p, roi, level.scale, axis).size / bins), 1);
+            float most = most_steps(shadow_reach(level, sine, cosine, axis));
+            if (samples > FEW_SAMPLES) samples = fminf(samples, most);
+            in_bin *= samples;
+            in_roi *= p.offset ? samples * bins : fminf(samples * bins, most + FEW_SAMPLES * bins);
+        }
+        if (in_bin > MAX_BIN_POINTS) p.crowded_bin.raise(index);
+        is_crowded |= in_bin > MAX_BIN_POINTS;
+        points += in_roi;
+    }
+    points = reduce_block(points, Sum{});
+    is_crowded = __syncthreads_or(is_crowded);
+    if (threadIdx.x > 0) return;
+    if (!is_crowded && points > p.most_points) p.too_many_points.raise(points);
+    *p.is_refused = is_crowded || points > p.most_points;
+}
 
 KERNEL(roi_align_pool, Pooling) {
     int bins = p.bins[0] * p.bins[1];
@@ -107,9 +147,9 @@ KERNEL(roi_align_pool, Pooling) {
     if (p.sampling_ratio == 0) {
         // The map's shadow on each of the RoI's axes.
         float y = (level.height - 1) / 2.0f - tall.pivot, x = (level.width - 1) / 2.0f - wide.pivot;
-        float height = (level.height + 1.0f) / 2, width = (level.width + 1.0f) / 2;
-        down.skip_beyond(y * cosine + x * sine, height * fabsf(cosine) + width * fabsf(sine), level);
-        across.skip_beyond(x * cosine - y * sine, height * fabsf(sine) + width * fabsf(cosine), level);
+        down.skip_beyond(y * cosine + x * sine, shadow_reach(level, sine, cosine, 0));
+        across.skip_beyond(x * cosine - y * sine, shadow_reach(level, sine, cosine, 1));
+        if (*p.is_refused) down.count = 0;
     }
 
     int area = level.height * level.width;

@@ -83,6 +83,11 @@ pub fn element_count(shape: &[usize]) -> Result<usize> {
         .ok_or_else(|| Error::invalid(format!("shape {shape:?} is too large")))
 }
 
+/// It saturates, so an empty tensor's other sizes may be anything.
+fn byte_len(dtype: DType, shape: &[usize]) -> usize {
+    shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size))
+}
+
 /// A dense, row-major tensor in host memory.
 #[derive(Clone, Debug, PartialEq)]
 pub struct HostTensor {
@@ -95,13 +100,21 @@ pub struct HostTensor {
 impl HostTensor {
     /// A tensor whose every byte is `byte`.
     pub fn filled(dtype: DType, shape: &[usize], byte: u8) -> Self {
-        let bytes = shape.iter().product::<usize>() * dtype.size();
-        // The last word's spare bytes stay 0, so that equal tensors compare equal.
-        let mut tensor = Self { dtype, shape: shape.to_vec(), words: vec![0; bytes.div_ceil(8)] };
+        Self { dtype, shape: shape.to_vec(), words: vec![0; byte_len(dtype, shape).div_ceil(8)] }.fill(byte)
+    }
+
+    /// As [`filled`](Self::filled), for a shape that may be more than memory holds.
+    pub fn try_filled(dtype: DType, shape: &[usize], byte: u8) -> Result<Self> {
+        let words = crate::cpu::lists::zeros(byte_len(dtype, shape).div_ceil(8))?;
+        Ok(Self { dtype, shape: shape.to_vec(), words }.fill(byte))
+    }
+
+    /// The last word's spare bytes stay 0, so that equal tensors compare equal.
+    fn fill(mut self, byte: u8) -> Self {
         if byte != 0 {
-            tensor.bytes_mut().fill(byte);
+            self.bytes_mut().fill(byte);
         }
-        tensor
+        self
     }
 
     /// # Panics
@@ -132,16 +145,12 @@ impl HostTensor {
         &self.shape
     }
 
-    fn byte_len(&self) -> usize {
-        self.shape.iter().product::<usize>() * self.dtype.size()
-    }
-
     pub fn bytes(&self) -> &[u8] {
-        &bytemuck::cast_slice(&self.words)[..self.byte_len()]
+        &bytemuck::cast_slice(&self.words)[..byte_len(self.dtype, &self.shape)]
     }
 
     pub fn bytes_mut(&mut self) -> &mut [u8] {
-        let len = self.byte_len();
+        let len = byte_len(self.dtype, &self.shape);
         &mut bytemuck::cast_slice_mut(&mut self.words)[..len]
     }
 

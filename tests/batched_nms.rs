@@ -405,5 +405,9 @@ fn inconsistent_inputs_and_attributes_are_refused() {
     assert_refused(EFFICIENT, &PLAIN.case(4).int("box_coding", 2), &["'box_coding'"]);
     assert_refused(EFFICIENT, &PLAIN.case(4).input(CROWD.boxes(&[2, 149, 4])), &["anchors [2, 149, 4]"]);
     let scene = Scene { images: 1, boxes: 140_000, classes: 1, ..CROWD };
-    assert_refused(UPRIGHT, &Head { scene, keep: 140_000, ..PLAIN }.case(4), &["limit of 131072"]);
+    assert_refused(
+        UPRIGHT,
+        &Head { scene, keep: 140_000, ..PLAIN }.case(4),
+        &["box comparisons are over the limit"],
+    );
 }

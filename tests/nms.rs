@@ -287,10 +287,21 @@ fn a_box_that_is_not_finite_overlaps_nothing() {
 }
 
 #[test]
-fn too_many_boxes_are_refused() {
-    for (op, case) in every_op(&Scene { images: 1, boxes: 131_073, classes: 1, ..CROWD }) {
-        assert_refused(op, &case, &["131073 candidates", "limit of 131072"]);
+fn too_many_candidates_are_refused() {
+    for (op, case) in every_op(&Scene { images: 1, boxes: 190_000, classes: 1, ..CROWD }) {
+        assert_refused(op, &case, &["box comparisons are over the limit of", "2^34"]);
     }
+    // No one class is too much.
+    for (op, case) in &every_op(&Scene { images: 1, boxes: 120_000, classes: 3, ..CROWD })[..2] {
+        assert_refused(op, case, &["box comparisons are over the limit of 17179869184"]);
+    }
+}
+
+#[test]
+fn boxes_below_the_threshold_do_not_count_against_the_limit() {
+    let scene = Scene { images: 1, boxes: 140_000, classes: 2, ..CROWD };
+    let case = rotated_case(&scene, 0.4, 0.999);
+    assert_outputs(ROTATED, &case, &rotated_reference(&case), 0.0);
 }
 
 #[test]

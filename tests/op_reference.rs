@@ -70,7 +70,8 @@ fn every_op_has_a_section_that_names_all_of_it() {
 #[test]
 fn the_index_lists_exactly_the_registry() {
     let index = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/ops.md")).unwrap();
-    let rows = index.lines().filter(|line| line.starts_with("| ["));
+    let rows =
+        index.lines().take_while(|line| !line.starts_with("## ")).filter(|line| line.starts_with("| ["));
     let listed: Vec<_> =
         rows.map(|row| (row[3..].split(']').next().unwrap(), row.contains("CUDA"))).collect();
     assert_eq!(listed, registry().map(|op| (op.name, op.has_cuda())).collect::<Vec<_>>());

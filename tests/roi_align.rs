@@ -278,6 +278,20 @@ fn many_rois_no_rois_and_empty_maps() {
     }
 }
 
+/// The RoI's samples are moved onto the first column, and give the second a weight of 0.
+#[test]
+fn an_infinite_neighbour_counts_whatever_other_rois_cover() {
+    let layer = Layer { images: 1, bins: [1, 1], sampling_ratio: 1, ..PLAIN };
+    let edge = [0.0, -0.8, 9.0, 0.1, 4.0, 0.0];
+    for boxes in [&[edge][..], &[edge, [0.0, 9.0, 9.0, 9.0, 9.0, 0.0]]] {
+        let mut case = layer.case_with(boxes);
+        input_mut(&mut case, 0).values_mut::<f32>()[4 * layer.map[1] + 1] = f32::INFINITY;
+        for (target, outputs) in common::run_everywhere(UPRIGHT, &case) {
+            assert!(outputs.unwrap()[0].values::<f32>()[0].is_nan(), "{target}");
+        }
+    }
+}
+
 #[test]
 fn f32_rois_go_with_f16_features() {
     let mut case = PLAIN.case();

@@ -2,6 +2,7 @@
 
 use std::ops::Deref;
 
+use bytemuck::Pod;
 use half::f16;
 use half::slice::HalfFloatSliceExt;
 
@@ -11,10 +12,13 @@ use crate::Result;
 /// Elements converted by one task.
 const CHUNK: usize = 1 << 16;
 
-pub enum Floats<'a> {
-    Borrowed(&'a [f32]),
-    Widened(Scratch<'a, f32>),
+/// A tensor's own values, or a copy of them in a wider type.
+pub enum Values<'a, T> {
+    Borrowed(&'a [T]),
+    Widened(Scratch<'a, T>),
 }
+
+pub type Floats<'a> = Values<'a, f32>;
 
 impl<'a> Floats<'a> {
     pub fn widen(cpu: &Cpu<'a>, halves: &[f16]) -> Result<Self> {
@@ -27,13 +31,13 @@ impl<'a> Floats<'a> {
     }
 }
 
-impl Deref for Floats<'_> {
-    type Target = [f32];
+impl<T: Pod> Deref for Values<'_, T> {
+    type Target = [T];
 
-    fn deref(&self) -> &[f32] {
+    fn deref(&self) -> &[T] {
         match self {
-            Self::Borrowed(floats) => floats,
-            Self::Widened(floats) => floats,
+            Self::Borrowed(values) => values,
+            Self::Widened(values) => values,
         }
     }
 }

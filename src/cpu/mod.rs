@@ -5,6 +5,7 @@ pub mod epilogue;
 pub mod floats;
 pub mod gather;
 pub mod gemm;
+pub mod lists;
 pub mod math;
 pub mod panel;
 pub mod pixels;

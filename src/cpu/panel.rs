@@ -6,8 +6,11 @@ use std::ops::Range;
 
 use fearless_simd::prelude::*;
 
+use super::Cpu;
 use super::gemm::{Row, TILE};
-use super::simd::{MAX_LANES, load, store};
+use super::lists::ScratchList;
+use super::simd::{MAX_LANES, lanes, load, store};
+use crate::Result;
 
 /// The lanes of one vector that read from one run.
 #[derive(Clone, Copy)]
@@ -19,20 +22,23 @@ struct Piece {
 }
 
 /// A list of plans, each for one row.
-pub struct RowPlans {
+pub struct RowPlans<'a> {
     lanes: usize,
     /// Elements from one lane's source to the next's.
     step: usize,
-    pieces: Vec<Piece>,
+    pieces: ScratchList<'a, Piece>,
     /// Each plan's pieces, and whether they are one unbroken run.
-    plans: Vec<(Range<usize>, bool)>,
+    plans: ScratchList<'a, (Range<usize>, bool)>,
     /// Where the unfinished plan's pieces begin.
     open: usize,
 }
 
-impl RowPlans {
-    pub fn new(lanes: usize, step: usize) -> Self {
-        Self { lanes, step, pieces: Vec::new(), plans: Vec::new(), open: 0 }
+impl<'a> RowPlans<'a> {
+    /// With room for this many plans, each of up to this many runs.
+    pub fn new(cpu: &Cpu<'a>, step: usize, [plans, runs]: [usize; 2]) -> Result<Self> {
+        let lanes = lanes(cpu.level);
+        let pieces = ScratchList::new(cpu, &[plans, TILE.min(TILE / lanes + runs)])?;
+        Ok(Self { lanes, step, pieces, plans: ScratchList::new(cpu, &[plans])?, open: 0 })
     }
 
     /// Has the unfinished plan fill `columns` from `source` on.

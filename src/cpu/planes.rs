@@ -13,6 +13,9 @@ use crate::{Result, ensure};
 /// Values ahead to fetch in each plane. The processor's own prefetcher loses track of so many streams.
 const PREFETCH_DISTANCE: usize = 128;
 
+/// f32 coordinates tell pixels apart up to here.
+pub const MAX_SIDE: usize = 1 << 23;
+
 /// The size of a plane, and where its pixels lie once it has a border.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Frame {
@@ -21,13 +24,10 @@ pub struct Frame {
 }
 
 impl Frame {
-    /// f32 coordinates tell pixels apart up to here.
-    const MAX_SIDE: usize = 1 << 23;
-
     pub fn new(height: usize, width: usize) -> Result<Self> {
         let frame = Self { height, width };
         ensure!(
-            height.max(width) <= Self::MAX_SIDE && i32::try_from(frame.positions()).is_ok(),
+            height.max(width) <= MAX_SIDE && i32::try_from(frame.positions()).is_ok(),
             "a {height} x {width} feature map is over the limit of 2^23 pixels a side and 2^31 in all"
         );
         Ok(frame)

@@ -122,6 +122,12 @@ impl<'a> Cpu<'a> {
 
     /// Working memory of the given shape, aligned to a cache line. Its contents are arbitrary.
     pub fn scratch<T: Pod>(&self, shape: &[usize]) -> Result<Scratch<'a, T>> {
+        self.room(shape)
+    }
+
+    /// The same for any type. It can be read as a slice only if any bytes are a valid `T`.
+    pub(super) fn room<T>(&self, shape: &[usize]) -> Result<Scratch<'a, T>> {
+        const { assert!(align_of::<T>() <= ALIGNMENT) };
         let bytes = shape.iter().try_fold(size_of::<T>(), |bytes, &size| bytes.checked_mul(size));
         let memory = bytes.and_then(|bytes| self.host.allocate(bytes.checked_add(ALIGNMENT)?));
         let Some((bytes, memory)) = bytes.zip(memory) else {
@@ -148,7 +154,11 @@ unsafe impl<T: Send> Send for Scratch<'_, T> {}
 unsafe impl<T: Sync> Sync for Scratch<'_, T> {}
 
 impl<T> Scratch<'_, T> {
-    fn start(&self) -> *mut T {
+    pub(super) fn capacity(&self) -> usize {
+        self.len
+    }
+
+    pub(super) fn start(&self) -> *mut T {
         self.memory.as_ptr().map_addr(|address| address.next_multiple_of(ALIGNMENT)).cast()
     }
 }

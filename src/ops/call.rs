@@ -1,19 +1,16 @@
 //! One run of one node: its inputs, a way to its outputs, and the device.
 
-use std::borrow::Cow;
 use std::cell::Cell;
 use std::marker::PhantomData;
 
 use half::f16;
 
+use super::limits::{Allowance, Limit, MAX_ELEMENTS, OUTPUT_VALUES};
 use super::{Declaration, Dim, Op, Shapes};
-use crate::cpu::floats::{Floats, fill_halves};
+use crate::cpu::floats::{Floats, Values, fill_halves};
 use crate::cpu::{Cpu, prefer_huge_pages};
 use crate::tensor::{DType, Element, HostTensor, element_count};
 use crate::{Error, Result, bail, ensure};
-
-/// The most elements that an op takes or gives in one tensor, so that kernels may index with 32 bits.
-pub const MAX_ELEMENTS: usize = i32::MAX as usize;
 
 /// A dense, row-major tensor in the memory of the device that runs the call.
 #[derive(Clone, Debug)]
@@ -73,11 +70,19 @@ impl<'a> Tensor<'a> {
         }
     }
 
-    pub fn ints(&self, cpu: &Cpu) -> Result<Cow<'a, [i64]>> {
+    pub fn ints<'c>(&self, cpu: &Cpu<'c>) -> Result<Values<'c, i64>>
+    where
+        'a: 'c,
+    {
         let bytes = self.bytes(cpu);
         match self.dtype {
-            DType::I64 => Ok(Cow::Borrowed(bytemuck::cast_slice(bytes))),
-            DType::I32 => Ok(bytemuck::cast_slice::<u8, i32>(bytes).iter().map(|&n| i64::from(n)).collect()),
+            DType::I64 => Ok(Values::Borrowed(bytemuck::cast_slice(bytes))),
+            DType::I32 => {
+                let mut wide = cpu.scratch(&[self.len()])?;
+                let narrow: &[i32] = bytemuck::cast_slice(bytes);
+                wide.iter_mut().zip(narrow).for_each(|(wide, &narrow)| *wide = narrow.into());
+                Ok(Values::Widened(wide))
+            }
             other => bail!("expected i32 or i64, not {other}"),
         }
     }
@@ -126,7 +131,16 @@ impl<'a, Device> Call<'a, Device> {
         let dims = |input: &Tensor| input.shape.iter().copied().map(Dim::Fixed).collect();
         let shapes = Shapes(inputs.iter().map(|input| input.as_ref().map(dims)).collect());
         let output_shapes = op.output_shapes(&shapes);
-        Ok(Self { device, declaration, inputs, outputs, output_shapes, allocated: Cell::new(0) })
+        let call = Self { device, declaration, inputs, outputs, output_shapes, allocated: Cell::new(0) };
+        // Before any work, since kernels size their scratch memory by their outputs.
+        for output in (0..call.output_shapes.len()).filter(|&output| call.wants_output(output)) {
+            call.output_shape(output, None).map(|shape| call.check_output(output, &shape)).transpose()?;
+        }
+        Ok(call)
+    }
+
+    pub(super) fn limit(&self, allowance: Allowance) -> Limit {
+        Limit { allowance, inputs: self.inputs.iter().flatten().map(Tensor::len).sum() }
     }
 
     pub fn optional(&self, input: usize) -> Option<&Tensor<'a>> {
@@ -176,14 +190,24 @@ impl<'a, Device> Call<'a, Device> {
     /// `count` stands in for the size that [`Op::output_shapes`] left unknown.
     pub fn allocate(&self, output: usize, count: Option<usize>) -> Result<(*mut u8, usize)> {
         let name = self.declaration.outputs[output].name;
-        let dims = self.output_shapes[output].as_ref();
-        let shape: Option<Vec<_>> =
-            dims.and_then(|dims| dims.iter().map(|dim| dim.size().or(count)).collect());
-        let Some(shape) = shape else { bail!("the inputs give output {name} no valid shape") };
-        let len = check_size(name, &shape)?;
+        let Some(shape) = self.output_shape(output, count) else {
+            bail!("the inputs give output {name} no valid shape");
+        };
+        let len = self.check_output(output, &shape)?;
         let allocated = self.allocated.replace(self.allocated.get() | 1 << output);
         assert!(allocated & 1 << output == 0, "output {name} was allocated twice");
         Ok((self.outputs.allocate(output, self.output_dtype(output)?, &shape)?, len))
+    }
+
+    fn output_shape(&self, output: usize, count: Option<usize>) -> Option<Vec<usize>> {
+        self.output_shapes[output].as_ref()?.iter().map(|dim| dim.size().or(count)).collect()
+    }
+
+    fn check_output(&self, output: usize, shape: &[usize]) -> Result<usize> {
+        let name = self.declaration.outputs[output].name;
+        let len = check_size(name, shape)?;
+        self.limit(OUTPUT_VALUES).check(&[len]).map_err(|error| error.within(format!("{name} {shape:?}")))?;
+        Ok(len)
     }
 }
 
@@ -194,7 +218,7 @@ impl<'a> Call<'a, Cpu<'a>> {
     }
 
     /// An i32 or i64 input, as i64.
-    pub fn ints(&self, input: usize) -> Result<Cow<'a, [i64]>> {
+    pub fn ints(&self, input: usize) -> Result<Values<'a, i64>> {
         self.input(input)?.ints(&self.device).map_err(|error| error.within(self.name(input)))
     }
 

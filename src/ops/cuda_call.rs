@@ -37,7 +37,7 @@ impl Call<'_, Gpu<'_>> {
     pub fn host_input(&self, input: usize) -> Result<HostTensor> {
         assert!(self.declaration.host_inputs.contains(&input), "{} is on the GPU", self.name(input));
         let tensor = self.input(input)?;
-        let mut copy = HostTensor::filled(tensor.dtype(), tensor.shape(), 0);
+        let mut copy = HostTensor::try_filled(tensor.dtype(), tensor.shape(), 0)?;
         if !tensor.is_empty() {
             let bytes = copy.bytes_mut();
             // SAFETY: whoever made the call put this input in host memory, as it is declared.

@@ -4,6 +4,7 @@ mod attributes;
 mod call;
 mod cuda_call;
 mod declaration;
+mod limits;
 mod self_check;
 mod shape;
 pub mod standalone;
@@ -24,8 +25,9 @@ mod roi_align;
 mod scan;
 
 pub use attributes::{Attribute, Attributes};
-pub use call::{Call, MAX_ELEMENTS, Outputs, Tensor};
+pub use call::{Call, Outputs, Tensor};
 pub use declaration::{Declaration, FLOATS, Op, Port, PortType};
+pub use limits::MAX_ELEMENTS;
 pub use self_check::self_check;
 pub use shape::{Dim, Shapes};
 pub use uploaded::Uploaded;

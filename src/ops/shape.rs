@@ -23,6 +23,11 @@ impl Dim {
     }
 }
 
+/// A map with no pixels is 0 x 0, so that nothing is sized by its other side or loops over it.
+pub fn map_size(height: usize, width: usize) -> [usize; 2] {
+    if height.min(width) == 0 { [0; 2] } else { [height, width] }
+}
+
 /// The shapes of a node's inputs. An absent input and one of unknown rank are both `None`.
 pub struct Shapes(pub Vec<Option<Vec<Dim>>>);
 

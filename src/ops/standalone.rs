@@ -72,7 +72,7 @@ unsafe impl Outputs for HostOutputs {
 
     fn allocate(&self, index: usize, dtype: DType, shape: &[usize]) -> Result<*mut u8> {
         // Neither 0 nor -1, which ops use as padding, so that an element left unwritten shows.
-        let unwritten = HostTensor::filled(dtype, shape, 0x7f);
+        let unwritten = HostTensor::try_filled(dtype, shape, 0x7f)?;
         Ok(self.0.borrow_mut()[index].insert(unwritten).bytes_mut().as_mut_ptr())
     }
 }

@@ -71,7 +71,7 @@ impl<'a> Uploaded<'a> {
     /// The outputs of the last run.
     pub fn download(&self) -> Result<Vec<HostTensor>> {
         let download = |Output { dtype, shape, buffer }: &Output| {
-            let mut tensor = HostTensor::filled(*dtype, shape, 0);
+            let mut tensor = HostTensor::try_filled(*dtype, shape, 0)?;
             // SAFETY: the sizes match, and the copy ends before the tensor is used.
             unsafe { self.stream.copy(tensor.bytes_mut().as_mut_ptr(), buffer.address(), buffer.len()) }?;
             self.stream.synchronize().map(|()| tensor)

@@ -21,7 +21,7 @@ impl Axis {
     }
 
     pub fn output_size(self, input: usize, kernel: usize) -> Option<usize> {
-        let reach = self.dilation.checked_mul(kernel.checked_sub(1)?)? + 1;
+        let reach = self.dilation.checked_mul(kernel.checked_sub(1)?)?.checked_add(1)?;
         Some(input.checked_add(self.padding + self.end_padding)?.checked_sub(reach)? / self.stride + 1)
     }
 }

@@ -10,6 +10,8 @@ const WARP: usize = 32;
 
 /// A product with fewer rows leaves most of a GPU idle, which costs more than missing the cache.
 const LEAST_CHUNK_QUERIES: usize = 256;
+/// Unless a single query has more.
+const MOST_CHUNK_SCORES: usize = 1 << 26;
 
 #[repr(C)]
 struct Softmax {
@@ -52,7 +54,8 @@ pub fn attend(call: &Call<Gpu>) -> Result<()> {
 
     // A chunk is whole heads, or a part of one, so its rows are contiguous in every tensor.
     let cached = gpu.cache_bytes() / size_of::<f32>() / 2;
-    let chunk_queries = (cached / keys).max(LEAST_CHUNK_QUERIES).min(queries);
+    let chunk_queries =
+        (cached / keys).max(LEAST_CHUNK_QUERIES.min(MOST_CHUNK_SCORES / keys)).clamp(1, queries);
     let chunk_heads = (cached / (queries * keys)).clamp(1, batch);
     let scores = gpu.workspace::<f32>(&[chunk_heads, chunk_queries, keys])?;
     let own_weights = match query.dtype() {

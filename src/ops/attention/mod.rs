@@ -4,6 +4,7 @@ mod cpu;
 mod cuda;
 mod product;
 
+use super::limits::ATTENTION_SCORES;
 use super::standalone::Case;
 use super::{Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
@@ -62,6 +63,7 @@ impl Sizes {
                 stride *= size;
             }
         }
+        call.limit(ATTENTION_SCORES).check(&full)?;
         Ok(Self { batch, queries, keys, depth, value_depth, mask_strides })
     }
 

@@ -7,7 +7,7 @@ use fearless_simd::dispatch;
 
 use super::{
     DEPTH, FEAT, LENGTHS, RANKS_BEV, RANKS_DEPTH, RANKS_FEAT, STARTS, Sizes, bad_interval, bad_rank,
-    shared_cell,
+    overlapping, shared_cell,
 };
 use crate::cpu::Cpu;
 use crate::cpu::pixels::{Terms, sum_pixels, with_slack};
@@ -45,6 +45,7 @@ fn pool_by<T: Pod + Into<i64> + Sync>(
     let (cpu, [depth_ranks, feat_ranks, bev_ranks]) = (&call.device, ranks);
     let mut cells = cpu.scratch::<[u32; 2]>(&[sizes.cells])?;
     cells.fill([0; 2]);
+    let mut total = 0;
     for (interval, (&start, &length)) in call.ints(STARTS)?.iter().zip(&*call.ints(LENGTHS)?).enumerate() {
         if length == 0 {
             continue;
@@ -54,9 +55,10 @@ fn pool_by<T: Pod + Into<i64> + Sync>(
             "{}",
             bad_interval(interval, sizes.points)
         );
-        let start = start as usize;
-        check_ranks(call.name(RANKS_BEV), bev_ranks, start..start + 1, sizes.cells)?;
-        let cell = bev_ranks[start].into() as usize;
+        total += length as usize;
+        ensure!(total <= sizes.points, "{}", overlapping(sizes.points));
+        let (start, cell) = (start as usize, bev_ranks[start as usize].into() as usize);
+        ensure!(cell < sizes.cells, "{}", bad_rank(call.name(RANKS_BEV), start, sizes.cells));
         ensure!(cells[cell] == [0; 2], "{}", shared_cell(cell));
         cells[cell] = [start as u32, start as u32 + length as u32];
     }

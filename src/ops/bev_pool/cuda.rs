@@ -2,7 +2,7 @@
 
 use super::{
     DEPTH, FEAT, LENGTHS, RANKS_BEV, RANKS_DEPTH, RANKS_FEAT, STARTS, Sizes, bad_interval, bad_rank,
-    shared_cell,
+    overlapping, shared_cell,
 };
 use crate::Result;
 use crate::cuda::{Fault, Floats, Gpu, Grid, Ints, Pointer};
@@ -27,7 +27,8 @@ struct Pooling {
     lengths: Ints,
     bad_interval: Fault,
     shared_cell: Fault,
-    owners: Pointer<i32>,
+    overlapping: Fault,
+    spans: Pointer<u64>,
     points: i32,
     intervals: i32,
     channels: i32,
@@ -64,14 +65,15 @@ pub fn pool(call: &Call<Gpu>, sizes: Sizes) -> Result<()> {
         lengths: call.ints(LENGTHS)?,
         bad_interval: gpu.fault(move |interval| bad_interval(interval as usize, points))?,
         shared_cell: gpu.fault(|cell| shared_cell(cell as usize))?,
-        owners: gpu.workspace(&[cells])?,
+        overlapping: gpu.fault(move |_| overlapping(points))?,
+        spans: gpu.workspace(&[cells + 1])?,
         points: points as i32,
         intervals: intervals as i32,
         channels: channels as i32,
     };
     // SAFETY: the lists have these lengths, and the kernels check each index in them.
     unsafe {
-        gpu.fill(pooling.owners, cells, 0xff)?;
+        gpu.fill(pooling.spans, cells + 1, 0)?;
         gpu.launch("bev_pool_claim", Grid::over(intervals), &pooling)?;
         gpu.launch("bev_pool_sum", Grid::over(cells * channels), &pooling)
     }

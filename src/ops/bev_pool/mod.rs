@@ -3,6 +3,7 @@
 mod cpu;
 mod cuda;
 
+use super::limits::SAMPLES;
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
@@ -67,6 +68,7 @@ impl BevPool {
         call.expect_shape(RANKS_FEAT, &[points], RANKS_DEPTH)?;
         call.expect_shape(RANKS_BEV, &[points], RANKS_DEPTH)?;
         call.expect_shape(LENGTHS, &[intervals], STARTS)?;
+        call.limit(SAMPLES).check(&[points, channels])?;
         let (depths, pixels) = (call.input(DEPTH)?.len(), pixels.iter().product());
         Ok(Sizes { depths, pixels, channels, points, cells: self.height * self.width })
     }
@@ -78,6 +80,13 @@ fn bad_rank(name: &str, point: usize, limit: usize) -> String {
 
 fn bad_interval(interval: usize, points: usize) -> String {
     format!("by its start and length, interval {interval} does not lie in the {points} ranks")
+}
+
+/// Intervals that overlap could each sum all the points.
+fn overlapping(points: usize) -> String {
+    format!(
+        "the intervals overlap: their lengths add up to more than the limit of {points}, one for each rank"
+    )
 }
 
 fn shared_cell(cell: usize) -> String {

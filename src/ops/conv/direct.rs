@@ -13,8 +13,9 @@ use super::output::{Output, runs};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::gemm::{self, BAND, Row, TILE};
+use crate::cpu::lists::ScratchList;
 use crate::cpu::panel::RowPlans;
-use crate::cpu::simd::{MAX_LANES, lanes, load, prefetch, store};
+use crate::cpu::simd::{MAX_LANES, load, prefetch, store};
 use crate::cpu::tiling::{Task, Tiling, Work};
 
 /// The most weight columns that one pass takes. A tile's panel is then 288 KiB.
@@ -75,7 +76,7 @@ fn run_task(
 ) -> Result<()> {
     let depth = weight.len() / geometry.rows;
     let (tiles, bands) = (task.tiles().len(), task.channels.len().div_ceil(BAND));
-    let (plans, writes) = (plan_rows(cpu, geometry, task), plan_writes(geometry, output, task));
+    let (plans, writes) = (plan_rows(cpu, geometry, task)?, plan_writes(geometry, output, task));
     let mut panels = cpu.scratch::<Row>(&[tiles, depth.min(DEPTH)])?;
     // With one pass, every band's sums can use the same memory.
     let kept_bands = if depth > DEPTH { bands } else { 1 };
@@ -127,16 +128,18 @@ fn prefetch_output(geometry: &Geometry, output: &Output, rows: Range<usize>, wri
 }
 
 /// One plan for each tile and tap, in that order.
-fn plan_rows(cpu: &Cpu, geometry: &Geometry, task: &Task) -> RowPlans {
+fn plan_rows<'a>(cpu: &Cpu<'a>, geometry: &Geometry, task: &Task) -> Result<RowPlans<'a>> {
     let Geometry { input: [height, width], kernel, axes: [down, across], pixels, .. } = *geometry;
     // For each column of the kernel, the outputs at which it lies inside the image.
-    let inside = |tap: usize| {
+    let inside_at = |tap: usize| {
         let first_at =
             |x: usize| (x + across.padding).saturating_sub(tap * across.dilation).div_ceil(across.stride);
         first_at(0)..first_at(width)
     };
-    let inside: Vec<_> = (0..kernel[1]).map(inside).collect();
-    let mut plans = RowPlans::new(lanes(cpu.level), across.stride);
+    let mut inside = ScratchList::new(cpu, &[kernel[1]])?;
+    inside.extend((0..kernel[1]).map(inside_at));
+    let room = [task.tiles().len() * kernel[0] * kernel[1], TILE / pixels[1] + 2];
+    let mut plans = RowPlans::new(cpu, across.stride, room)?;
     for tile in task.tiles() {
         let runs: Vec<_> =
             runs(tile, pixels[1]).map(|run| (run.line / pixels[0], run.line % pixels[0], run)).collect();
@@ -156,7 +159,7 @@ fn plan_rows(cpu: &Cpu, geometry: &Geometry, task: &Task) -> RowPlans {
             plans.finish_plan();
         }
     }
-    plans
+    Ok(plans)
 }
 
 #[inline(always)]

@@ -60,7 +60,8 @@ struct Conv {
     activation: Activation,
     doubles: bool,
     /// Four times the weight's size, so it is made only once an input is large enough to gain from it.
-    winograd: OnceLock<Vec<f32>>,
+    /// Its rows and channels come first.
+    winograd: OnceLock<([usize; 2], Vec<f32>)>,
 }
 
 impl Conv {
@@ -114,7 +115,15 @@ impl Conv {
     fn convolve(&self, call: &Call<Cpu>, geometry: &Geometry, output: &Output) -> Result<()> {
         let (cpu, input, weight) = (&call.device, call.floats(INPUT)?, call.floats(WEIGHT)?);
         if winograd::is_faster(cpu, geometry) {
-            let weight = self.winograd.get_or_init(|| winograd::transform_weight(geometry, &weight));
+            let sizes = [geometry.rows, geometry.channels];
+            let (kept_sizes, weight) = match self.winograd.get() {
+                Some(kept) => kept,
+                None => {
+                    let transformed = winograd::transform_weight(geometry, &weight)?;
+                    self.winograd.get_or_init(|| (sizes, transformed))
+                }
+            };
+            ensure!(*kept_sizes == sizes, "{} must be a constant", call.describe(WEIGHT));
             winograd::convolve(cpu, geometry, &input, weight, output)
         } else {
             direct::convolve(cpu, geometry, &input, &weight, output)
@@ -166,7 +175,11 @@ impl Op for Conv {
         let fits =
             shape.iter().zip(residual_shape).all(|(&own, other)| own == other || own == 1 || other == 1);
         ensure!(fits, "{} cannot be added to the convolution's {shape:?}", call.describe(RESIDUAL));
-        let (output, mut plain) = (call.output(0, None)?, call.device.scratch(&shape)?);
+        let output = call.output(0, None)?;
+        if output.is_empty() {
+            return Ok(());
+        }
+        let mut plain = call.device.scratch(&shape)?;
         convolve(&mut plain, None, Activation::NONE)?;
         output::add_broadcast(
             &call.device,

@@ -15,6 +15,7 @@ use super::output::{Output, runs};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::gemm::{self, BAND, Row, TILE};
+use crate::cpu::lists::zeros;
 use crate::cpu::panel::RowPlans;
 use crate::cpu::simd::{MAX_LANES, lanes, load, prefetch, store};
 use crate::cpu::tiling::{Tiling, Work};
@@ -44,14 +45,14 @@ pub fn is_faster(cpu: &Cpu, geometry: &Geometry) -> bool {
 }
 
 /// One packed matrix for each position, from a weight that is packed for the direct product.
-pub fn transform_weight(geometry: &Geometry, weight: &[f32]) -> Vec<f32> {
+pub fn transform_weight(geometry: &Geometry, weight: &[f32]) -> Result<Vec<f32>> {
     let Geometry { rows, channels, .. } = *geometry;
     let transform = |[a, b, c]: [f64; 3]| {
         let (far, odd) = ((a + 4.0 * c) / 24.0, b / 12.0);
         [a / 4.0, -(a + c + b) / 6.0, -(a + c - b) / 6.0, far + odd, far - odd, c]
     };
-    let mut transformed = vec![0.0; POSITIONS * rows * channels];
-    let (mut band, mut start) = (vec![0.0; POSITIONS * BAND * channels], 0);
+    let mut transformed = zeros(POSITIONS * rows * channels)?;
+    let (mut band, mut start) = (zeros(POSITIONS * BAND.min(rows) * channels)?, 0);
     for first in (0..rows).step_by(BAND) {
         let len = BAND.min(rows - first) * channels;
         for (index, (channel, row)) in
@@ -71,7 +72,7 @@ pub fn transform_weight(geometry: &Geometry, weight: &[f32]) -> Vec<f32> {
         }
         start += len;
     }
-    transformed
+    Ok(transformed)
 }
 
 pub fn convolve(
@@ -92,7 +93,7 @@ pub fn convolve(
         let mut panels = cpu.scratch::<Row>(&[POSITIONS, channels | 1])?;
         let mut sums = cpu.scratch::<Row>(&[POSITIONS, task.channels.len() | 1])?;
 
-        let mut plans = RowPlans::new(lanes(cpu.level), 1);
+        let mut plans = RowPlans::new(cpu, 1, [12 * strips().len(), STRIP])?;
         strips().for_each(|strip| plan_rows(geometry, strip, &mut plans));
         dispatch!(cpu.level, simd => transform_input(simd, geometry, input, &plans, strips().len(), &mut panels));
         let products = panels.chunks(channels | 1).zip(sums.chunks_mut(task.channels.len() | 1));

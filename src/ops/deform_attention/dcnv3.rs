@@ -4,6 +4,7 @@ use super::cuda::Sums;
 use super::{Sizes, cpu};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
+use crate::ops::limits::SAMPLES;
 use crate::ops::standalone::Case;
 use crate::ops::window::Axis;
 use crate::ops::{Attributes, Call, Dim, Op, Shapes};
@@ -94,6 +95,7 @@ impl Dcnv3 {
         let points = self.kernel[0] * self.kernel[1] - usize::from(self.removes_center);
         call.expect_shape(MASK, &[images, rows, columns, heads.saturating_mul(points)], INPUT)?;
         call.expect_shape(OFFSET, &[images, rows, columns, 2 * heads * points], INPUT)?;
+        call.limit(SAMPLES).check(&[call.input(MASK)?.len(), channels])?;
         let sizes = Sizes { pixels: height * width, heads, channels, queries: rows * columns, points };
         Ok(Geometry { sizes, map: [height, width], columns })
     }

@@ -4,6 +4,7 @@ mod cpu;
 mod cuda;
 mod dcnv3;
 
+use super::limits::SAMPLES;
 use super::{Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
@@ -74,6 +75,8 @@ impl Attention {
         call.expect_shape(WEIGHTS, &[images, queries, heads, levels, points], LOCATIONS)?;
         call.expect_shape(SHAPES, &[levels, 2], LOCATIONS)?;
         call.expect_shape(STARTS, &[levels], LOCATIONS)?;
+        // A level with no points is still looked at.
+        call.limit(SAMPLES).check(&[images, queries, heads, channels, levels, points.max(1)])?;
         Ok((Sizes { pixels, heads, channels, queries, points: levels * points }, levels))
     }
 }

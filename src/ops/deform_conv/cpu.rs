@@ -13,6 +13,7 @@ use crate::Result;
 use crate::cpu::bilinear::{Points, fill_panel};
 use crate::cpu::epilogue::Activation;
 use crate::cpu::gemm::{self, BAND, Row, TILE};
+use crate::cpu::lists::{ScratchList, reserved};
 use crate::cpu::math::sigmoid;
 use crate::cpu::planes::{self, Block, Frame};
 use crate::cpu::simd::{lanes, load, load_partial, prefetch};
@@ -51,14 +52,15 @@ impl PackedWeight {
         let taps = filter.taps();
         let (inputs, outputs) = (filter.channels / filter.groups, filter.output_channels / filter.groups);
         let (lanes, deform_channels) = (lanes(cpu.level), filter.channels / filter.deform_groups);
-        let mut values = Vec::with_capacity(weight.len());
-        let mut blocks = Vec::new();
+        let mut values = reserved(weight.len())?;
+        let mut blocks = reserved(filter.deform_groups * deform_channels.div_ceil(lanes))?;
         for deform_group in 0..filter.deform_groups {
             let end = (deform_group + 1) * deform_channels;
             for first in (end - deform_channels..end).step_by(lanes) {
                 let channels = first..end.min(first + lanes);
-                let mut shares = Vec::new();
-                for group in first / inputs..channels.end.div_ceil(inputs) {
+                let groups = first / inputs..channels.end.div_ceil(inputs);
+                let mut shares = reserved(groups.len())?;
+                for group in groups {
                     let own = overlap(&channels, &(group * inputs..(group + 1) * inputs));
                     let (start, depth) = (values.len(), own.len() * taps);
                     values.resize(start + outputs * depth, 0.0);
@@ -165,7 +167,8 @@ fn accumulate(
     let (filter, weight) = (geometry.filter, operands.weight);
     let taps = filter.taps();
     let mut panel = cpu.scratch::<Row>(&[weight.blocks[0].channels.len(), taps])?;
-    let mut points = vec![Points::new(frame); task.tiles().len() * taps];
+    let mut points = ScratchList::new(cpu, &[task.tiles().len(), taps])?;
+    points.extend(std::iter::repeat_n(Points::new(frame), task.tiles().len() * taps));
     let mut located_group = None;
     for ChannelBlock { channels, deform_group, shares } in &weight.blocks {
         let shares = shares.iter().map(|share| (share, overlap(&share.output_channels, &task.channels)));

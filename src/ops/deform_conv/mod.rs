@@ -3,11 +3,14 @@
 mod cpu;
 mod cuda;
 
+use super::limits::SAMPLES;
+use super::shape::map_size;
 use super::standalone::Case;
 use super::window::{Axis, activation};
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes, Tensor};
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Activation;
+use crate::cpu::planes::Frame;
 use crate::cuda::{Floats, Gpu};
 use crate::tensor::HostTensor;
 use crate::{Result, bail, ensure};
@@ -185,7 +188,11 @@ impl DeformConv {
         if has_bias(call) {
             call.expect_shape(BIAS, &[filter.output_channels], weight)?;
         }
-        Ok(Geometry { images, input: [height, width], output: [rows, columns], axes: self.axes, filter })
+        call.limit(SAMPLES).check(&[images, filter.channels, filter.taps(), rows, columns])?;
+        let input = map_size(height, width);
+        // Only the CPU needs a frame, but its limit holds on every device.
+        Frame::new(input[0], input[1])?;
+        Ok(Geometry { images, input, output: [rows, columns], axes: self.axes, filter })
     }
 }
 

@@ -111,7 +111,8 @@ impl Op for GatherTopk {
         let (Sizes { rows, taken, row_bytes }, count) = (Sizes::of(call)?, call.input(INDICES)?.len());
         let (data, output, described) = (call.pointer(DATA)?, call.output(0, None)?, call.describe(DATA));
         let offsets = data.address().addr() | output.address().addr() | row_bytes | WIDEST_WORD;
-        let word_bytes = 1 << offsets.trailing_zeros();
+        // An empty tensor may have any address, and the count of words must fit 32 bits even so.
+        let word_bytes = call.input(DATA)?.dtype().size().max(1 << offsets.trailing_zeros());
         let row_words = row_bytes / word_bytes;
         let gather = Gather {
             data,

@@ -3,9 +3,10 @@
 use super::greedy::{Lists, Pick, suppress};
 use super::overlap::{Coordinates, Kind, Overlap, Rotated, Upright, coordinates, order_corners};
 use super::ranking::Scores;
-use super::{BOXES, Rules, SCORES, check_work, cuda};
+use super::{BOXES, Rules, SCORES, cuda};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
+use crate::ops::limits::BOX_COMPARISONS;
 use crate::ops::{Call, Dim, Op, Shapes};
 use crate::{Result, bail, ensure};
 
@@ -93,7 +94,8 @@ impl BatchedNms {
             anchor_images = if anchors.shape().first() == Some(&1) { 1 } else { images };
             call.expect_shape(ANCHORS, &[anchor_images, boxes, width], BOXES)?;
         }
-        check_work(boxes.min(self.rules.per_class).min(self.rules.per_image), self.keep)?;
+        let walked = self.rules.most_walked(classes).min(boxes * classes);
+        call.limit(BOX_COMPARISONS).check(&[images, walked, self.keep.min(walked)])?;
         Ok(Sizes { images, boxes, classes, box_classes, anchor_images })
     }
 

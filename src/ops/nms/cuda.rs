@@ -9,6 +9,7 @@ use super::{BOXES, SCORES};
 use crate::Result;
 use crate::cuda::{BLOCK, Floats, Gpu, Grid, Ints, Pointer};
 use crate::ops::Call;
+use crate::ops::limits::{BOX_COMPARISONS, Limit};
 
 /// Threads in a block that ranks.
 const RANKERS: usize = 1024;
@@ -101,6 +102,13 @@ struct List {
     rows: Pointer<i64>,
 }
 
+#[repr(C)]
+struct Comparisons {
+    counts: Pointer<i32>,
+    total: Pointer<u64>,
+    problems: i32,
+}
+
 /// Independent sets of scores, each [boxes, classes].
 struct Problems {
     count: usize,
@@ -112,6 +120,8 @@ struct Problems {
     background: Option<usize>,
     ties_by_class: bool,
     keep: usize,
+    /// Present if only the scores can tell whether the work is within the limit.
+    limit: Option<Limit>,
 }
 
 fn saturate(count: usize) -> i32 {
@@ -172,6 +182,12 @@ impl Problems {
         // SAFETY: the workspace has a key for every score, and a key names only a box that exists.
         unsafe {
             gpu.launch("nms_candidates", Grid::blocks(count * blocks_per_problem), &candidates)?;
+            if let Some(limit) = self.limit {
+                let total = gpu.workspace(&[1])?;
+                let comparisons = Comparisons { counts: candidates.counts, total, problems: count as i32 };
+                gpu.launch("nms_count_comparisons", Grid::blocks(1), &comparisons)?;
+                limit.check(&[gpu.read(total)? as usize])?;
+            }
             gpu.launch(kernel, Grid { blocks: count, threads: RANKERS }, &suppress)?;
         }
         Ok(suppress.picks)
@@ -200,6 +216,7 @@ pub fn run_batched(op: &BatchedNms, call: &Call<Gpu>) -> Result<()> {
         background: op.background,
         ties_by_class: op.ties_by_class(),
         keep: op.keep,
+        limit: None,
     };
     let (floats, ints) = (|output| call.output_floats(output, None), |output| call.output_ints(output, None));
     let out_boxes = floats(if op.layout == Layout::Dets { 0 } else { 1 })?;
@@ -247,6 +264,9 @@ pub unsafe fn run_rotated(
     rules: Rules,
     [images, classes, count]: [usize; 3],
 ) -> Result<()> {
+    if images * classes == 0 {
+        return call.output::<i64>(0, Some(0)).map(drop);
+    }
     let (gpu, problems_per_image) = (&call.device, classes as i32);
     let problems = Problems {
         count: images * classes,
@@ -267,6 +287,8 @@ pub unsafe fn run_rotated(
         background: None,
         ties_by_class: false,
         keep: count,
+        limit: Some(call.limit(BOX_COMPARISONS))
+            .filter(|limit| images * classes * count * count > limit.most()),
     };
     // SAFETY: the caller vouches for the inputs, and the output is as long as the first kernel says.
     unsafe {

@@ -6,9 +6,10 @@ use fearless_simd::dispatch;
 use super::greedy::{Kept, Lists, Pick, suppress};
 use super::overlap::{Overlap, Rotated, Upright, coordinates};
 use super::ranking::{Ranking, Scores, score_of};
-use super::{BOXES, Rules, SCORES, Threshold, check_work, cuda, examples};
+use super::{BOXES, Rules, SCORES, Threshold, cuda, examples};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
+use crate::ops::limits::BOX_COMPARISONS;
 use crate::ops::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::tensor::DType;
 use crate::{Result, bail, ensure};
@@ -51,7 +52,7 @@ pub fn read_offset(attributes: &Attributes) -> Result<Upright> {
 pub fn single_class(call: &Call<Cpu>) -> Result<usize> {
     let [boxes] = call.dims(SCORES)?;
     call.expect_shape(BOXES, &[boxes, Upright::WIDTH], SCORES)?;
-    check_work(boxes, boxes)?;
+    call.limit(BOX_COMPARISONS).check(&[boxes, boxes])?;
     Ok(boxes)
 }
 
@@ -59,9 +60,30 @@ pub fn single_class(call: &Call<Cpu>) -> Result<usize> {
 fn class_major<Device>(call: &Call<Device>, width: usize) -> Result<[usize; 3]> {
     let [images, classes, boxes] = call.dims(SCORES)?;
     call.expect_shape(BOXES, &[images, boxes, width], SCORES)?;
-    check_work(boxes, boxes)?;
     // With no boxes there is no list to make, however many classes are claimed.
     Ok([if boxes == 0 { 0 } else { images }, classes, boxes])
+}
+
+/// Checks the work on lists of `count` scores, of which those above `bar` may be kept, and returns the most that
+/// one list keeps. `candidates` goes from that number for a list to the number of boxes compared with them.
+fn most_kept(
+    call: &Call<Cpu>,
+    scores: &[f32],
+    count: usize,
+    bar: f32,
+    candidates: impl Fn(usize) -> usize,
+) -> Result<usize> {
+    let limit = call.limit(BOX_COMPARISONS);
+    // The scores are read an extra time only if it would be too much for all of them to pass.
+    if scores.len() * count <= limit.most() {
+        return Ok(count);
+    }
+    let (mut most, mut comparisons) = (0, 0);
+    for scores in scores.chunks(count) {
+        let passing = scores.iter().filter(|&&score| score > bar).count();
+        (most, comparisons) = (most.max(passing), comparisons + passing * candidates(passing));
+    }
+    limit.check(&[comparisons]).map(|()| most)
 }
 
 /// Writes a row for each item: its image, its class, and then what `describe` gives.
@@ -91,7 +113,8 @@ impl Op for RotatedNms {
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let [images, classes, count] = class_major(call, Rotated::WIDTH)?;
         let (boxes, scores) = (call.floats(BOXES)?, call.floats(SCORES)?);
-        let picks = Lists::collect(&call.device, [images * classes, count], |cpu, task, picks| {
+        let kept = most_kept(call, &scores, count, self.0.score.value, |passing| passing)?;
+        let picks = Lists::collect(&call.device, [images * classes, kept], |cpu, task, picks| {
             let locate = |index, _| coordinates(&boxes, Rotated::WIDTH, task / classes * count + index);
             suppress(
                 cpu,
@@ -160,6 +183,7 @@ impl Op for Match {
         };
         let (iou, leading_score) = (Threshold::at_least(scalar(2)?), scalar(3)?);
         let (boxes, scores) = (call.floats(BOXES)?, call.floats(SCORES)?);
+        most_kept(call, &scores, count, leading_score, |_| count)?;
         let claims = Lists::collect(&call.device, [images * classes, count], |cpu, task, claims| {
             let boxes = &boxes[task / classes * count * Upright::WIDTH..];
             find_claims(cpu, boxes, &scores[task * count..][..count], iou, leading_score, claims)

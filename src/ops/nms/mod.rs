@@ -11,7 +11,7 @@ mod ranking;
 mod soft;
 
 use super::{Attributes, Declaration};
-use crate::{Result, ensure};
+use crate::Result;
 
 pub const OPS: &[Declaration] = &[
     listed::ROTATED,
@@ -28,9 +28,6 @@ pub const OPS: &[Declaration] = &[
 
 const BOXES: usize = 0;
 const SCORES: usize = 1;
-
-/// The most candidates in a class if all may be kept. The work grows as candidates times boxes kept.
-const MAX_CANDIDATES: usize = 1 << 17;
 
 /// A bound that a score or an IoU passes by being above it.
 #[derive(Clone, Copy, Debug)]
@@ -91,15 +88,4 @@ impl Rules {
         let read = |name| attributes.float(name, None).map(Threshold::above);
         Ok(Self::new(read(score)?, read(iou)?))
     }
-}
-
-/// Refuses, from the sizes alone, a class whose suppression could take many seconds.
-fn check_work(candidates: usize, kept: usize) -> Result<()> {
-    let kept = kept.min(candidates);
-    ensure!(
-        candidates * kept <= MAX_CANDIDATES * MAX_CANDIDATES,
-        "{candidates} candidates in a class, of which {kept} may be kept, are over the limit of \
-         {MAX_CANDIDATES} x {MAX_CANDIDATES} comparisons"
-    );
-    Ok(())
 }

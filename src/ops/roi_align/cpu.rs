@@ -8,19 +8,17 @@ use std::ops::Range;
 use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
-use super::region::Region;
+use super::region::{FEW_SAMPLES, Region};
 use super::samples::{Sampler, Source, Steps};
 use super::{Geometry, RoiAlign, bad_image};
 use crate::cpu::floats::Floats;
+use crate::cpu::lists::ScratchList;
 use crate::cpu::pixels::Pixels;
 use crate::cpu::planes::{Planes, interleave_run};
 use crate::cpu::simd::{MAX_LANES, Square, lanes, load, load_partial, store_partial, transpose};
 use crate::cpu::taps::Window;
 use crate::cpu::{Cpu, SharedSlice};
 use crate::{Result, ensure};
-
-/// With more samples than this along a bin, those that miss the map are skipped.
-const FEW_SAMPLES: f32 = 8.0;
 
 pub struct Operands<'a> {
     pub rois: &'a [f32],
@@ -59,7 +57,7 @@ pub fn pool(
     operands: &Operands,
     output: &mut [f32],
 ) -> Result<()> {
-    let rois = sorted_rois(op, geometry, operands)?;
+    let rois = sorted_rois(cpu, op, geometry, operands)?;
     if output.is_empty() {
         return Ok(());
     }
@@ -73,7 +71,7 @@ pub fn pool(
     let pooling = Pooling { op, geometry, operands, bins, positions: [rows, columns], output };
 
     let blocks = geometry.channels.div_ceil(lanes);
-    let bands = bands(&rois, rois.len().div_ceil((2 * cpu.threads - 1).div_ceil(blocks)));
+    let bands = bands(cpu, &rois, rois.len().div_ceil((2 * cpu.threads - 1).div_ceil(blocks)))?;
     cpu.for_each(bands.len() * blocks, |task| {
         let (Band { rois: range, window }, first) = (&bands[task / blocks], task % blocks * lanes);
         let channels = first..geometry.channels.min(first + lanes);
@@ -85,14 +83,21 @@ pub fn pool(
 }
 
 /// By map, and then from top to bottom.
-fn sorted_rois(op: &RoiAlign, geometry: &Geometry, operands: &Operands) -> Result<Vec<Roi>> {
-    let mut rois = Vec::new();
-    rois.try_reserve_exact(geometry.rois).map_err(crate::Error::unavailable)?;
+fn sorted_rois<'a>(
+    cpu: &Cpu<'a>,
+    op: &RoiAlign,
+    geometry: &Geometry,
+    operands: &Operands,
+) -> Result<ScratchList<'a, Roi>> {
+    let (mut rois, mut points) = (ScratchList::new(cpu, &[geometry.rois])?, 0usize);
     for (index, roi) in operands.rois.chunks_exact(op.roi_len()).enumerate() {
         let (image, roi, images) = (roi[0], &roi[1..], geometry.images);
         ensure!(image > -1.0 && (image as usize) < images, "{}", bad_image(index, images));
         let level = op.level(roi);
         let region = op.region(roi, level);
+        if op.sampling_ratio == 0 {
+            points = points.saturating_add(op.adaptive_points(geometry, index, &region, level)? as usize);
+        }
         let movement = op.gamma.zip(operands.offset).map_or(0.0, |(gamma, offset)| {
             let len = offset.len() / geometry.rois;
             offset[index * len..][..len].iter().fold(0.0, |most, value| (value * gamma).abs().max(most))
@@ -100,13 +105,14 @@ fn sorted_rois(op: &RoiAlign, geometry: &Geometry, operands: &Operands) -> Resul
         let window = region.window(geometry.levels[level], movement);
         rois.push(Roi { index, level, image: image as usize, region, window });
     }
+    geometry.limit.check(&[points, geometry.samples_per_point()])?;
     rois.sort_unstable_by_key(|roi| (roi.level, roi.image, roi.window.start));
     Ok(rois)
 }
 
 /// A band ends with its map, at rows that no RoI covers, or when it has `longest` RoIs.
-fn bands(rois: &[Roi], longest: usize) -> Vec<Band> {
-    let mut bands: Vec<Band> = Vec::new();
+fn bands<'a>(cpu: &Cpu<'a>, rois: &[Roi], longest: usize) -> Result<ScratchList<'a, Band>> {
+    let mut bands = ScratchList::<Band>::new(cpu, &[rois.len()])?;
     for (index, roi) in rois.iter().enumerate() {
         match bands.last_mut() {
             Some(band)
@@ -119,7 +125,7 @@ fn bands(rois: &[Roi], longest: usize) -> Vec<Band> {
             _ => bands.push(Band { rois: index..index + 1, window: roi.window }),
         }
     }
-    bands
+    Ok(bands)
 }
 
 impl Pooling<'_> {
@@ -228,8 +234,8 @@ impl Pooling<'_> {
         let [low, high] = roi.region.shadow(plane)[axis];
         let first = (((-origin + low) / step).floor() - 1.0).max_precise(0.0).min_precise(samples - 1.0);
         let end = (((-origin + high) / step).ceil() + 1.0).max_precise(0.0).min_precise(all);
-        // Steps are over half a pixel. This bound holds even where rounding has made nonsense of the ends.
-        let most = 2.0 * (plane[0] + plane[1] + 4) as f32;
+        // This bound holds even where rounding has made nonsense of the ends.
+        let most = roi.region.most_steps(plane)[axis].min(samples);
         let count = (end - first).max_precise(1.0).min(most);
         Steps { origin, step, first, count, longest: count.reduce_max() as usize }
     }

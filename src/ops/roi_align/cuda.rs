@@ -1,8 +1,9 @@
 //! Launches kernels/roi_align.cu.
 
+use super::cost::crowded_bin;
 use super::{Geometry, MAX_LEVELS, OFFSET, RoiAlign, bad_image};
 use crate::Result;
-use crate::cuda::{Fault, Floats, Gpu, Grid};
+use crate::cuda::{Fault, Floats, Gpu, Grid, Pointer};
 use crate::ops::standalone::Case;
 use crate::ops::{Attribute, Call};
 use crate::tensor::HostTensor;
@@ -22,6 +23,10 @@ struct Pooling {
     output: Floats,
     levels: [Level; MAX_LEVELS],
     bad_image: Fault,
+    crowded_bin: Fault,
+    too_many_points: Fault,
+    is_refused: Pointer<i32>,
+    most_points: f64,
     level_count: i32,
     roi_count: i32,
     images: i32,
@@ -67,7 +72,10 @@ pub fn deformable_example(rng: &mut fastrand::Rng) -> Case {
 }
 
 pub fn pool(op: &RoiAlign, call: &Call<Gpu>) -> Result<()> {
-    let Geometry { rois, images, channels, levels: sizes, has_offset } = op.geometry(call)?;
+    let (gpu, geometry) = (&call.device, op.geometry(call)?);
+    let samples_per_point = geometry.samples_per_point();
+    let Geometry { rois, images, channels, levels: sizes, has_offset, limit } = geometry;
+    let is_adaptive = op.sampling_ratio == 0 && rois * channels > 0;
     let mut levels = [Level::default(); MAX_LEVELS];
     for (level, (size, &scale)) in sizes.iter().zip(&op.scales).enumerate() {
         levels[level] =
@@ -78,7 +86,12 @@ pub fn pool(op: &RoiAlign, call: &Call<Gpu>) -> Result<()> {
         offset: if has_offset { call.floats(OFFSET)? } else { Floats::default() },
         output: call.output_floats(0, None)?,
         levels,
-        bad_image: call.device.fault(move |roi| bad_image(roi as usize, images))?,
+        bad_image: gpu.fault(move |roi| bad_image(roi as usize, images))?,
+        crowded_bin: gpu.fault(|roi| crowded_bin(roi as usize))?,
+        too_many_points: gpu
+            .fault(move |points| limit.refusal(samples_per_point.saturating_mul(points as usize)))?,
+        is_refused: if is_adaptive { gpu.workspace(&[1])? } else { Pointer::default() },
+        most_points: (limit.most() / samples_per_point.max(1)) as f64,
         level_count: sizes.len() as i32,
         roi_count: rois as i32,
         images: images as i32,
@@ -94,5 +107,8 @@ pub fn pool(op: &RoiAlign, call: &Call<Gpu>) -> Result<()> {
     };
     let grid = Grid::channel_runs([rois, channels, op.bins[0] * op.bins[1]]);
     // SAFETY: `geometry` checked the shapes, and the kernel checks each image index and coordinate.
-    unsafe { call.device.launch("roi_align_pool", grid, &pooling) }
+    unsafe {
+        gpu.launch("roi_align_count", Grid::blocks(is_adaptive.into()), &pooling)?;
+        gpu.launch("roi_align_pool", grid, &pooling)
+    }
 }

@@ -1,10 +1,13 @@
 //! RoIAlign: upright or rotated, on one feature map or a pyramid, and with bins that move.
 
+mod cost;
 mod cpu;
 mod cuda;
 mod region;
 mod samples;
 
+use super::limits::{Limit, SAMPLES};
+use super::shape::map_size;
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
@@ -86,13 +89,14 @@ struct RoiAlign {
 }
 
 /// A call's sizes, checked against each other.
-#[derive(Clone, Debug)]
 struct Geometry {
     rois: usize,
     images: usize,
     channels: usize,
     levels: Vec<[usize; 2]>,
     has_offset: bool,
+    /// On the samples of all RoIs together.
+    limit: Limit,
 }
 
 impl RoiAlign {
@@ -207,7 +211,7 @@ impl RoiAlign {
         let level = |level| {
             let [.., height, width] = call.dims::<4>(self.level_input(level))?;
             call.expect_shape(self.level_input(level), &[images, channels, height, width], first)?;
-            Ok([height, width])
+            Ok(map_size(height, width))
         };
         let levels = (0..self.scales.len()).map(level).collect::<Result<_>>()?;
         let has_offset =
@@ -215,7 +219,10 @@ impl RoiAlign {
         if has_offset {
             call.expect_shape(OFFSET, &[rois, 2, self.bins[0], self.bins[1]], self.rois_input())?;
         }
-        Ok(Geometry { rois, images, channels, levels, has_offset })
+        let geometry = Geometry { rois, images, channels, levels, has_offset, limit: call.limit(SAMPLES) };
+        let in_bin = self.sampling_ratio.pow(2);
+        geometry.limit.check(&[rois, self.bins[0], self.bins[1], in_bin, geometry.samples_per_point()])?;
+        Ok(geometry)
     }
 }
 

@@ -3,6 +3,9 @@
 use super::RoiAlign;
 use crate::cpu::taps::Window;
 
+/// With more samples than this along a bin, those that miss the map are skipped.
+pub const FEW_SAMPLES: f32 = 8.0;
+
 /// A RoI in the pixels of its level. Pairs are (down, across), along the RoI's own axes.
 ///
 /// The point (v, u) of the RoI is at `pivot + (v cos - u sin, v sin + u cos)` on the map.
@@ -65,7 +68,8 @@ impl Region {
             let reach = reach[axis] + 1.5 + (middle.abs() + reach[axis]) * 1e-5;
             let end = if (middle + reach).is_nan() { plane[axis] } else { (middle + reach) as usize };
             let start = ((middle - reach + 1.0) as usize).min(plane[axis].saturating_sub(1));
-            [start, end.saturating_add(1).max(start + 1).min(plane[axis])]
+            // A sample just before the map is moved onto it, and then has a neighbour too.
+            [start, end.saturating_add(1).max(start + 2).min(plane[axis])]
         });
         Window { start: [rows[0], columns[0]], end: [rows[1], columns[1]] }
     }
@@ -81,8 +85,18 @@ impl Region {
     pub fn shadow(&self, plane: [usize; 2]) -> [[f32; 2]; 2] {
         let [y, x] = [0, 1].map(|axis| (plane[axis] as f32 - 1.0) / 2.0 - self.pivot[axis]);
         let centre = [y * self.cos + x * self.sin, x * self.cos - y * self.sin];
-        let reach = self.turned_box(plane.map(|side| (side as f32 + 1.0) / 2.0));
+        let reach = self.shadow_reach(plane);
         [0, 1].map(|axis| [centre[axis] - reach[axis], centre[axis] + reach[axis]])
+    }
+
+    /// How many of a bin's samples the shadow can hold, with a margin. If they are not few, they are nearly
+    /// a pixel apart.
+    pub fn most_steps(&self, plane: [usize; 2]) -> [f32; 2] {
+        self.shadow_reach(plane).map(|reach| (reach.max(0.0) * (2.0 + 2.0 / FEW_SAMPLES)).ceil() + 4.0)
+    }
+
+    fn shadow_reach(&self, plane: [usize; 2]) -> [f32; 2] {
+        self.turned_box(plane.map(|side| (side as f32 + 1.0) / 2.0))
     }
 
     /// The sides of the upright box around a turned one.

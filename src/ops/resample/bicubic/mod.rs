@@ -4,9 +4,10 @@ mod cpu;
 mod cuda;
 
 use crate::cpu::Cpu;
+use crate::cpu::planes::MAX_SIDE;
 use crate::cuda::Gpu;
 use crate::ops::{Attributes, Call, Dim, Op, Shapes};
-use crate::{Result, bail};
+use crate::{Result, bail, ensure};
 pub use cuda::example;
 
 /// Pairs are (height, width).
@@ -44,8 +45,13 @@ impl Bicubic {
 
     fn axes<Device>(&self, call: &Call<Device>) -> Result<[Axis; 2]> {
         let dims = call.dims::<4>(0)?;
+        let sides @ [height, width] = [0, 1].map(|axis| self.output_size(axis, dims[axis + 2]));
+        ensure!(
+            height.max(width) <= MAX_SIDE,
+            "a {height} x {width} output is over the limit of 2^23 pixels a side"
+        );
         Ok([0, 1].map(|axis| {
-            let (input, output) = (dims[axis + 2], self.output_size(axis, dims[axis + 2]));
+            let (input, output) = (dims[axis + 2], sides[axis]);
             let (step, centre) = match (self.align_corners, output) {
                 (false, _) => (self.scale[axis].recip(), 0.5),
                 (true, 0 | 1) => (0.0, 0.0),

@@ -5,6 +5,7 @@ mod cuda;
 
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
+use crate::ops::limits::SAMPLES;
 use crate::ops::{Attributes, Call, Dim, Op, Shapes};
 use crate::{Result, ensure};
 pub use cuda::example;
@@ -43,6 +44,7 @@ impl Carafe {
         ensure!(channels % groups == 0, "{} does not divide into {groups} groups", call.describe(INPUT));
         let taps = groups.saturating_mul(kernel * kernel);
         call.expect_shape(MASKS, &[images, taps, height * scale, width * scale], INPUT)?;
+        call.limit(SAMPLES).check(&[call.input(MASKS)?.len(), channels / groups])?;
         Ok(Geometry { op: *self, images, channels, height, width })
     }
 }

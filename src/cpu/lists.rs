@@ -1,0 +1,68 @@
+//! Lists whose length a request or a model decides, so that a lack of memory must be an error.
+
+use std::ops::{Deref, DerefMut};
+
+use super::{Cpu, Scratch};
+use crate::{Error, Result};
+
+/// A list in scratch memory, whose capacity is fixed.
+pub struct ScratchList<'a, T> {
+    room: Scratch<'a, T>,
+    len: usize,
+}
+
+impl<'a, T> ScratchList<'a, T> {
+    /// The capacity is the product of `shape`.
+    pub fn new(cpu: &Cpu<'a>, shape: &[usize]) -> Result<Self> {
+        const { assert!(!std::mem::needs_drop::<T>()) };
+        Ok(Self { room: cpu.room(shape)?, len: 0 })
+    }
+
+    /// # Panics
+    /// If the list is full.
+    #[inline]
+    pub fn push(&mut self, item: T) {
+        assert!(self.len < self.room.capacity());
+        // SAFETY: that place is inside the allocation.
+        unsafe { self.room.start().add(self.len).write(item) };
+        self.len += 1;
+    }
+}
+
+impl<T> Extend<T> for ScratchList<'_, T> {
+    fn extend<I: IntoIterator<Item = T>>(&mut self, items: I) {
+        items.into_iter().for_each(|item| self.push(item));
+    }
+}
+
+impl<T> Deref for ScratchList<'_, T> {
+    type Target = [T];
+
+    fn deref(&self) -> &[T] {
+        // SAFETY: `push` wrote each of these.
+        unsafe { std::slice::from_raw_parts(self.room.start(), self.len) }
+    }
+}
+
+impl<T> DerefMut for ScratchList<'_, T> {
+    fn deref_mut(&mut self) -> &mut [T] {
+        // SAFETY: as in `deref`, and the borrow is exclusive.
+        unsafe { std::slice::from_raw_parts_mut(self.room.start(), self.len) }
+    }
+}
+
+/// An empty vector that will take `capacity` items without growing. It is for what outlives a call.
+pub fn reserved<T>(capacity: usize) -> Result<Vec<T>> {
+    let mut items = Vec::new();
+    items.try_reserve_exact(capacity).map_err(|_| {
+        Error::unavailable(format!("out of memory for {capacity} items of {} bytes", size_of::<T>()))
+    })?;
+    Ok(items)
+}
+
+/// As [`reserved`], but full.
+pub fn zeros<T: Default + Clone>(len: usize) -> Result<Vec<T>> {
+    let mut items = reserved(len)?;
+    items.resize(len, T::default());
+    Ok(items)
+}
