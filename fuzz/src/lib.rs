@@ -2,7 +2,7 @@
 
 mod config;
 mod graph;
-mod ops;
+pub mod ops;
 mod strings;
 
 pub type Target = fn(&[u8]);

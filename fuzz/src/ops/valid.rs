@@ -1,0 +1,349 @@
+//! A case that the op accepts, for every op.
+
+use rustops::ops::Attribute;
+use rustops::ops::standalone::Case;
+use rustops::tensor::HostTensor;
+
+use super::draw::Draw;
+
+/// The sizes that the caller decides.
+#[derive(Clone, Copy, Debug)]
+pub struct Load {
+    pub images: usize,
+    /// Boxes, RoIs, queries or points, for an op that has them.
+    pub items: usize,
+}
+
+pub fn valid_case(op: &str, load: Load, draw: &mut Draw) -> Case {
+    let build = match op {
+        "PackedConv" | "PackedUpConv" => conv,
+        _ if op.contains("DeformConv") => deform_conv,
+        "TRTDCNv3" => dcnv3,
+        "grid_sampler" => grid_sample,
+        _ if op.to_lowercase().contains("roi") => roi_align,
+        _ if op.contains("DeformableAtt") => deform_attention,
+        "TRTBicubicInterpolate" | "MMCVCARAFE" | "MMCVRotatedFeatureAlign" => resample,
+        "bev_pool_v2" => bev_pool,
+        _ if op.contains("NMS") || op.contains("NonMax") => nms,
+        _ if op.contains("Norm") => normalize,
+        "ScaledDotProductAttentionTRT" => attention,
+        "GatherTopk" | "GridPriorsTRT" => indexing,
+        "Mark" | "cummax" | "cummin" | "MMCVCornerPool" => scan,
+        _ => panic!("there is no case for {op}"),
+    };
+    build(op, load, draw)
+}
+
+fn with_sizes(case: Case, sizes: &[(&'static str, usize)]) -> Case {
+    sizes.iter().fold(case, |case, &(name, size)| case.int(name, size as i64))
+}
+
+fn with_flags(case: Case, names: &[&'static str], draw: &mut Draw) -> Case {
+    names.iter().fold(case, |case, name| case.int(name, draw.flag()))
+}
+
+fn text(text: &str) -> Attribute {
+    Attribute::Text(text.into())
+}
+
+/// How a kernel slides along one axis.
+#[derive(Clone, Copy)]
+struct Slide {
+    input: usize,
+    kernel: usize,
+    stride: usize,
+    padding: usize,
+    dilation: usize,
+}
+
+impl Slide {
+    fn new(draw: &mut Draw) -> Self {
+        let (kernel, input) = (draw.pick(&[3, 1, 2, 3, 5]), draw.side(24));
+        // The last kind reaches as far as the attributes allow.
+        let far = i32::MAX as usize / kernel;
+        let (stride, dilation) =
+            draw.pick(&[(1, 1), (1, 1), (1, 1), (2, 1), (1, 2), (3, 2), (far, 1), (far, far)]);
+        Self {
+            input,
+            kernel,
+            stride,
+            padding: (dilation * (kernel - 1)).div_ceil(2) + draw.size(0..=1),
+            dilation,
+        }
+    }
+
+    fn output(self) -> usize {
+        (self.input + 2 * self.padding - self.dilation * (self.kernel - 1) - 1) / self.stride + 1
+    }
+}
+
+fn with_slides(case: Case, names: [&'static str; 3], slides: [Slide; 2], draw: &mut Draw) -> Case {
+    let case = case.ints(names[0], &slides.map(|slide| slide.stride as i64));
+    let case = case.ints(names[1], &slides.map(|slide| slide.dilation as i64));
+    let pads = slides.map(|slide| slide.padding as i64).repeat(if names[2] == "pads" { 2 } else { 1 });
+    let (slope, low, high) =
+        draw.pick(&[(1.0, f32::MIN, f32::INFINITY), (1.0, 0.0, f32::INFINITY), (0.1, -0.5, 0.5)]);
+    case.ints(names[2], &pads).float("slope", slope).float("low", low).float("high", high)
+}
+
+fn conv(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
+    let (doubles, mut slides) = (op == "PackedUpConv", [Slide::new(draw), Slide::new(draw)]);
+    let (mut channels, mut outputs) = (draw.side(50), draw.side(20));
+    if doubles || draw.one_in(4) {
+        let kernel = if doubles { 1 } else { 3 };
+        slides = slides.map(|slide| Slide { kernel, stride: 1, dilation: 1, padding: kernel / 2, ..slide });
+        // Wide enough for Winograd, and for more than one pass.
+        (channels, outputs) = draw.pick(&[(channels, outputs), (17, 19), (17, 19), (130, 7)]);
+    }
+    let [down, across] = slides;
+    let (scale, kernel) = if doubles { (2, [2, 2]) } else { (1, [down.kernel, across.kernel]) };
+    let case = with_slides(Case::default(), ["strides", "dilations", "pads"], slides, draw)
+        .input(draw.floats(&[images, channels, down.input, across.input], 1.0))
+        .input(draw.floats(&[outputs, channels, kernel[0], kernel[1]], 1.0))
+        .input(draw.floats(&[outputs], 1.0));
+    let residual = [outputs, scale * down.output(), scale * across.output()];
+    let [c, h, w] = residual.map(|size| if draw.one_in(6) { 1 } else { size });
+    if draw.one_in(2) { case.input(draw.floats(&[images, c, h, w], 1.0)) } else { case }
+}
+
+fn deform_conv(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
+    let slides @ [down, across] = [Slide::new(draw), Slide::new(draw)];
+    let (groups, deform_groups) = draw.pick(&[(1, 1), (1, 2), (2, 1), (2, 3), (9, 1)]);
+    let (group_channels, outputs) = (deform_groups * draw.side(20 / groups), groups * draw.side(14 / groups));
+    let form = if op == "FusedDeformConv" { draw.pick(&["given", "logits", "none"]) } else { "given" };
+    let points = deform_groups * down.kernel * across.kernel;
+    let planes = |count| [images, count * points, down.output(), across.output()];
+    let case = with_sizes(Case::default(), &[("groups", groups), ("deform_groups", deform_groups)]);
+    let case = with_slides(case, ["stride", "dilation", "padding"], slides, draw)
+        .attribute("mask", text(form))
+        .input(draw.floats(&[images, groups * group_channels, down.input, across.input], 1.0))
+        .input(draw.floats(&planes(if form == "logits" { 3 } else { 2 }), 3.0));
+    let weight = draw.floats(&[outputs, group_channels, down.kernel, across.kernel], 1.0);
+    if op == "MMCVDeformConv2d" {
+        return case.input(weight);
+    }
+    case.input(draw.floats(&planes(1), 1.0))
+        .input(weight)
+        .input(draw.one_in(2).then(|| draw.floats(&[outputs], 1.0)))
+}
+
+fn dcnv3(_: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
+    let ([h, w], groups, channels) = ([Slide::new(draw), Slide::new(draw)], draw.size(1..=3), draw.side(20));
+    let removed = usize::from(h.kernel == w.kernel && h.kernel % 2 == 1 && draw.one_in(2));
+    let points = groups * (h.kernel * w.kernel - removed);
+    let sizes = [
+        [("kernel_h", h.kernel), ("stride_h", h.stride), ("pad_h", h.padding), ("dilation_h", h.dilation)],
+        [("kernel_w", w.kernel), ("stride_w", w.stride), ("pad_w", w.padding), ("dilation_w", w.dilation)],
+    ];
+    let case = with_sizes(Case::default(), sizes.as_flattened()).float("offset_scale", 1.5);
+    with_sizes(case, &[("group", groups), ("group_channels", channels), ("remove_center", removed)])
+        .input(draw.floats(&[images, h.input, w.input, groups * channels], 1.0))
+        .input(draw.floats(&[images, h.output(), w.output(), 2 * points], 2.0))
+        .input(draw.floats(&[images, h.output(), w.output(), points], 1.0))
+}
+
+fn grid_sample(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+    let (mode, padding) = (draw.size(0..=2), draw.size(0..=2));
+    let mut input = vec![images, draw.side(20), draw.side(20), draw.side(40)];
+    let mut grid = vec![images, items, draw.side(40), 2];
+    if mode < 2 && draw.one_in(3) {
+        input.insert(2, draw.size(1..=3));
+        grid.splice(3.., [1, 3]);
+    }
+    let case = with_sizes(Case::default(), &[("interpolation_mode", mode), ("padding_mode", padding)]);
+    let reach = draw.pick(&[1.2, 0.1, 30.0]);
+    case.int("align_corners", draw.flag()).input(draw.floats(&input, 1.0)).input(draw.floats(&grid, reach))
+}
+
+/// Corners if `width` is 4, and rotated boxes if it is 5.
+fn boxes(count: usize, width: usize, draw: &mut Draw) -> Vec<f32> {
+    let (spread, size) = draw.pick(&[(40.0, 30.0), (4.0, 20.0), (60.0, 3.0), (40.0, 900.0)]);
+    let one = |_| {
+        let [x, y, w, h, angle] = [spread, spread, size, size, 7.0].map(|scale| draw.rng.f32() * scale);
+        if width == 4 { vec![x, y, x + w, y + h] } else { vec![x, y, w, h, angle] }
+    };
+    (0..count).flat_map(one).collect()
+}
+
+fn roi_align(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+    let (width, rois) =
+        (4 + usize::from(op.contains("Rotated")), if images == 0 { 0 } else { items.div_ceil(5) });
+    let ([channels, rows, columns], bins) =
+        ([20, 30, 40].map(|most| draw.side(most)), [draw.side(7), draw.side(7)]);
+    let boxes = boxes(rois, width, draw);
+    let with_image = |one: &[f32]| [&[draw.rng.usize(..images) as f32], one].concat();
+    let values: Vec<_> = boxes.chunks(width).flat_map(with_image).collect();
+    let sizes = [
+        [("output_height", bins[0]), ("output_width", bins[1])],
+        [("pooled_height", bins[0]), ("pooled_width", bins[1])],
+        [("sampling_ratio", draw.pick(&[0, 0, 1, 2])), ("finest_scale", 6)],
+    ];
+    let case = with_flags(
+        with_sizes(Case::default(), sizes.as_flattened()),
+        &["aligned", "clockwise", "pool_mode"],
+        draw,
+    )
+    .attribute("mode", text(draw.pick(&["avg", "max"])))
+    .float("spatial_scale", 0.5)
+    .float("roi_scale_factor", draw.pick(&[-1.0, 1.5]))
+    .float("gamma", 0.1);
+    let levels = draw.size(1..=3);
+    let (table, has_offset) = (HostTensor::new(&[rois, 1 + width], &values), !draw.one_in(4));
+    let mut map = |level: usize| {
+        draw.floats(&[images, channels, rows.div_ceil(1 << level), columns.div_ceil(1 << level)], 1.0)
+    };
+    if op.contains("MultiLevel") {
+        let strides = Attribute::Floats([2.0, 4.0, 8.0][..levels].to_vec());
+        let case = case.attribute("featmap_strides", strides).input(table);
+        return (0..levels).fold(case, |case, level| case.input(map(level)));
+    }
+    let case = case.input(map(0)).input(table);
+    if op == "MMCVDeformRoIPool" && has_offset {
+        case.input(draw.floats(&[rois, 2, bins[0], bins[1]], 2.0))
+    } else {
+        case
+    }
+}
+
+fn deform_attention(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+    let [heads, levels, points] = [3, 3, 5].map(|most| draw.size(1..=most));
+    let (mut shapes, mut starts, mut pixels) = (Vec::new(), Vec::new(), 0);
+    for _ in 0..levels {
+        let map = [draw.side(9), draw.side(9)];
+        shapes.extend(map);
+        starts.push(pixels);
+        pixels += map[0] * map[1];
+    }
+    let value = [images, pixels, heads, draw.side(70)];
+    Case::default()
+        .input(draw.floats(&value, 1.0))
+        .input(draw.ints(&[levels, 2], &shapes))
+        .input(draw.ints(&[levels], &starts))
+        .input(HostTensor::random(&[images, items, heads, levels, points, 2], -0.2..1.2, &mut draw.rng))
+        .input(draw.floats(&[images, items, heads, levels, points], 1.0))
+}
+
+fn resample(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
+    let (groups, height, width) = (draw.size(1..=2), draw.side(36), draw.side(20));
+    let input = [images, groups * draw.side(10), height, width];
+    let case = Case::default().input(draw.floats(&input, 1.0));
+    match op {
+        "TRTBicubicInterpolate" => {
+            let scales = [(); 2].map(|()| draw.pick(&[2.0, 1.0, 0.4, 1.5, 3.3]));
+            case.attribute("scale_factor", Attribute::Floats(scales.to_vec()))
+                .int("align_corners", draw.flag())
+        }
+        "MMCVCARAFE" => {
+            let (kernel, scale) = (draw.pick(&[3, 1, 5]), draw.pick(&[2, 1, 3]));
+            with_sizes(case, &[("kernel_size", kernel), ("group_size", groups), ("scale_factor", scale)])
+                .input(draw.floats(&[images, groups * kernel * kernel, height * scale, width * scale], 1.0))
+        }
+        _ => {
+            let boxes =
+                HostTensor::new(&[images, height, width, 5], &boxes(images * height * width, 5, draw));
+            case.int("points", draw.pick(&[5, 1])).float("spatial_scale", 0.25).input(boxes)
+        }
+    }
+}
+
+fn bev_pool(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+    let ([height, width, channels], pixels) = ([20, 20, 70].map(|most| draw.side(most)), images * 6);
+    let mut cells: Vec<_> = (0..height * width).collect();
+    draw.rng.shuffle(&mut cells);
+    let mut lists: [Vec<usize>; 5] = Default::default();
+    let [depth, feat, bev, starts, lengths] = &mut lists;
+    for &cell in cells.iter().take(if images == 0 { 0 } else { items }) {
+        let length = draw.rng.usize(1..5);
+        starts.push(bev.len());
+        lengths.push(length);
+        depth.extend((0..length).map(|_| draw.rng.usize(..2 * pixels)));
+        feat.extend((0..length).map(|_| draw.rng.usize(..pixels)));
+        bev.extend(vec![cell; length]);
+    }
+    let case = with_sizes(Case::default(), &[("out_height", height), ("out_width", width), ("output_z", 1)])
+        .input(draw.floats(&[images, 2, 2, 3], 1.0))
+        .input(draw.floats(&[images, 2, 3, channels], 1.0));
+    lists.iter().fold(case, |case, list| case.input(draw.ints(&[list.len()], list)))
+}
+
+fn nms(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+    let width = 4 + usize::from(op.contains("Rotated") || op.contains("BEV"));
+    let (classes, keep, top) = (draw.size(1..=4), draw.side(90), draw.pick(&[1000, 0, 7]));
+    let (iou, score) = (draw.pick(&[0.4, 0.0, 1.0]), draw.pick(&[0.1, -1.0, 0.8]));
+    let (box_shape, scores) = match op {
+        "NMSRotated" | "NMSMatch" => (vec![images, items, width], vec![images, classes, items]),
+        _ if op.contains("NonMax") => (vec![items, width], vec![items]),
+        _ => (vec![images, items, draw.pick(&[1, classes]), width], vec![images, items, classes]),
+    };
+    let count = box_shape.iter().product::<usize>() / width;
+    let sizes = [
+        [("num_classes", classes), ("keep_topk", keep), ("topk", top), ("max_output_boxes", keep)],
+        [("numClasses", classes), ("keepTopK", keep), ("topK", top), ("method", draw.size(0..=2))],
+    ];
+    let flags = [
+        ["offset", "clip_boxes", "clipBoxes", "isNormalized"],
+        ["caffeSemantics", "score_activation", "class_agnostic", "box_coding"],
+    ];
+    let mut case = with_flags(with_sizes(Case::default(), sizes.as_flattened()), flags.as_flattened(), draw);
+    for name in ["background_label_id", "backgroundLabelId", "background_class"] {
+        case = case.int(name, draw.pick(&[-1, -1, 1]));
+    }
+    let thresholds = [
+        ("iou_threshold", iou),
+        ("iouThreshold", iou),
+        ("score_threshold", score),
+        ("scoreThreshold", score),
+    ];
+    let case = thresholds.into_iter().fold(case, |case, (name, value)| case.float(name, value));
+    let case = (case.float("sigma", 0.5).float("min_score", score))
+        .input(HostTensor::new(&box_shape, &boxes(count, width, draw)))
+        .input(HostTensor::random(&scores, 0.0..1.0, &mut draw.rng));
+    match op {
+        "NMSMatch" => case.input(HostTensor::new(&[1], &[iou])).input(HostTensor::new(&[], &[score])),
+        "EfficientNMS_TRT" if draw.one_in(2) => case.input(draw.floats(&[images, items, 4], 2.0)),
+        _ => case,
+    }
+}
+
+fn normalize(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
+    let shape = [images, draw.side(9), draw.side(70) * draw.pick(&[1, 1, 1, 40])];
+    let case = Case::default().float("epsilon", 1e-5).input(draw.floats(&shape, 2.0));
+    if op.contains("Instance") {
+        return case.input(draw.floats(&shape[1..2], 1.0)).input(draw.floats(&shape[1..2], 1.0));
+    }
+    match draw.size(0..=2) {
+        0 => case.input(draw.floats(&shape[2..], 1.0)).input(draw.floats(&shape[2..], 1.0)),
+        1 => case.attribute("gamma", draw.floats(&shape[2..], 1.0).into()),
+        _ => case.int("axis", 1),
+    }
+}
+
+fn attention(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+    let [keys, depth, value_depth] = [80, 20, 70].map(|most| draw.side(most));
+    let [rows, columns] = [items, keys].map(|size| if draw.one_in(3) { 1 } else { size });
+    Case::default()
+        .input(draw.floats(&[images, items, depth], 2.0))
+        .input(draw.floats(&[images, keys, depth], 2.0))
+        .input(draw.floats(&[images, keys, value_depth], 2.0))
+        .input(draw.one_in(2).then(|| draw.floats(&[images, rows, columns], 2.0)))
+}
+
+fn indexing(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+    let (rows, width) = (draw.side(30), draw.side(9));
+    if op == "GatherTopk" {
+        let indices: Vec<_> = (0..images * items).map(|_| draw.rng.usize(..rows)).collect();
+        return Case::default()
+            .input(draw.floats(&[images, rows, width], 1.0))
+            .input(draw.ints(&[images, items], &indices));
+    }
+    with_sizes(Case::default(), &[("stride_h", 8), ("stride_w", 4)])
+        .input(draw.floats(&[width, 4], 9.0))
+        .input(draw.floats(&[items], 1.0))
+        .input(draw.floats(&[rows], 1.0))
+}
+
+fn scan(_: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
+    let shape = [images, draw.side(5), draw.side(40), draw.side(40)];
+    with_sizes(Case::default(), &[("dim", draw.size(1..=3)), ("mode", draw.size(0..=3))])
+        .input(draw.floats(&shape, 1.0))
+}
