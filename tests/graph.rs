@@ -3,6 +3,7 @@
 use rustops::graph::onnx::{Model, Node, ValueInfo};
 use rustops::graph::values::from_host;
 use rustops::graph::{Extent, claim, has_static_output_shapes};
+use rustops::ops;
 use rustops::tensor::{DType, HostTensor};
 
 fn model(nodes: Vec<Node>) -> Model {
@@ -37,6 +38,20 @@ fn standard_ops_and_generic_names_in_other_domains_are_left_alone() {
     model.graph.mut_or_insert_default().node[0] = Node::of("acme", "LayerNorm", &["x"], &["y"]);
     claim(&mut model).unwrap();
     assert_eq!(model.graph.node[0].domain(), "acme");
+}
+
+#[test]
+fn an_op_of_either_openmmlab_domain_is_claimed_in_both() {
+    const DOMAINS: [&str; 2] = ["mmdeploy", "mmcv"];
+    for op in ops::registry().filter(|op| op.domains.iter().any(|domain| DOMAINS.contains(domain))) {
+        for (domain, name) in
+            DOMAINS.into_iter().flat_map(|domain| op.names().map(move |name| (domain, name)))
+        {
+            let mut model = model(vec![Node::of(domain, name, &["x"], &["y"])]);
+            claim(&mut model).unwrap();
+            assert_ne!(model.graph.node[0].domain(), domain, "{name}");
+        }
+    }
 }
 
 #[test]

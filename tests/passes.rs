@@ -87,6 +87,13 @@ fn added_nodes_come_before_their_reader() {
 }
 
 #[test]
+fn no_node_is_added_for_an_input_that_has_no_name() {
+    let mut model = model(vec![node("RoiAlign", &["x", "", "x"], "y")]);
+    optimize(&mut model);
+    assert_eq!(ops(&model), ["RoiAlign"]);
+}
+
+#[test]
 fn a_sampler_moves_only_if_it_is_certain_to_be_f32() {
     for (source, moves) in [
         (node("Relu", &["x"], "a"), true),

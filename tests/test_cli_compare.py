@@ -68,6 +68,16 @@ def test_saved_layers_are_a_reference_that_brings_its_inputs(tmp_path, name):
     assert found["divergent_nodes"] == ["deform"]
 
 
+def test_a_reference_may_hold_only_some_layers(tmp_path):
+    inputs, saved = save(tmp_path, image()), tmp_path / "layers.npz"
+    changed = save(tmp_path, network(change=("deform",)))
+    tool.report("run", changed, "--inputs", inputs, "--all-layers", "--save", saved)
+    some = save(tmp_path, {name: np.load(saved)[name] for name in (INPUT, "/stem/out:0", "/sum/out:0")})
+    found = tool.report("compare", save(tmp_path, network()), "--against", some, status=1)
+    assert [row["node"] for row in found["layers"]] == ["stem", "sum"]
+    assert found["divergent_nodes"] == ["sum"]
+
+
 def row_for(folder, own, reference, *options):
     arrays = save(folder, {"x": -own, "y": reference})
     model = save(folder, negation(dtype=own.dtype))

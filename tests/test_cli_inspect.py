@@ -3,6 +3,7 @@
 import subprocess
 
 import numpy as np
+import onnx
 import pytest
 from onnx import helper
 
@@ -127,3 +128,18 @@ def test_init_overwrites_nothing(tmp_path):
 def test_init_leaves_nothing_after_a_failure(tmp_path, option, value):
     assert value in tool.refusal("init", save(tmp_path, network()), tmp_path / "models", option, value)
     assert not list(tmp_path.glob("*/*"))
+
+
+def test_paths_may_have_spaces_and_accents(tmp_path, server):
+    folder = tmp_path / "données d'été"
+    folder.mkdir()
+    file, saved, name = folder / "modèle 2.onnx", folder / "entrées 1.npz", "mod_le_2"
+    onnx.save(network(), file, save_as_external_data=True, location="poids é.bin")
+    np.savez(saved, **image())
+    tool.report("inspect", file, status=0)
+    tool.report("run", file, "--inputs", saved, "--save", folder / "résultat 1", status=0)
+    tool.report("convert", file, folder / "à part.onnx", status=0)
+    page = ["--html", folder / "écart 1.html"]
+    tool.report("compare", file, "--inputs", saved, "--against", folder / "résultat 1", *page, status=0)
+    assert tool.run("init", file, server.repository).returncode == 0
+    assert server.http.infer(server.load(name, None), image())[OUTPUT].shape == (2, 2, 10, 12)

@@ -174,5 +174,5 @@ def test_every_command_refuses_a_file_that_is_no_model(tmp_path, content):
         ["convert", out],
         ["compare", "--against", "cpu"],
     ):
-        assert f"{path} is not an ONNX model" in tool.refusal(verb, path, *rest)
+        assert f"{path}: it is not an ONNX model" in tool.refusal(verb, path, *rest)
     assert not out.exists()

@@ -49,7 +49,9 @@ pub fn default_name(file: &OnnxFile) -> String {
     let path = std::path::absolute(&file.path).unwrap_or_else(|_| file.path.clone());
     let stem = path.file_stem().unwrap_or_default();
     let folder = path.parent().and_then(Path::file_name).filter(|_| GENERIC_STEMS.iter().any(|s| stem == *s));
-    folder.unwrap_or(stem).to_string_lossy().into_owned()
+    // Clients escape any other character in a URL, and Triton does not undo that.
+    let needs_escape = |c: char| !c.is_ascii_alphanumeric() && !"-._~".contains(c);
+    folder.unwrap_or(stem).to_string_lossy().replace(needs_escape, "_")
 }
 
 /// Writes `repository/name`, which must be new, and returns it. A failure leaves no part of it behind.
@@ -61,8 +63,8 @@ pub fn write_model_folder(
 ) -> Result<PathBuf> {
     ensure!(Path::new(name).file_name() == Some(name.as_ref()), "'{name}' cannot be the name of a folder");
     let mut copies = vec![(file.path.clone(), PathBuf::from("1/model.onnx"))];
-    for external in file.clone().map_external_data()? {
-        copies.push((file.folder().join(&external.location), Path::new("1").join(&external.location)));
+    for location in file.clone().external_files()? {
+        copies.push((file.folder().join(&location), Path::new("1").join(&location)));
     }
     let mut config = config(&Signature::of(&file.model));
     for library in op_libraries {

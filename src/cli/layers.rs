@@ -14,7 +14,7 @@ use rustops::{Error, Result};
 use tempfile::NamedTempFile;
 
 use super::engine::{Engine, Outputs, infer};
-use super::graphs::{inline_external_data, label, reads, sort_nodes, writes};
+use super::graphs::{label, reads, sort_nodes, writes};
 use super::output::unwritable;
 use super::tensors::Tensors;
 
@@ -52,7 +52,7 @@ pub struct Layers {
 
 impl Layers {
     pub fn new(engine: &Engine, mut file: OnnxFile, inputs: Tensors) -> Result<Self> {
-        inline_external_data(&mut file)?;
+        file.read_external_data()?;
         let mut graph = file.model.graph.take().unwrap_or_default();
         sort_nodes(&mut graph)?;
         let steps = plan(&graph, &inputs);
@@ -63,7 +63,7 @@ impl Layers {
         let mut frame = file.model;
         // Before version 4, each weight also had to be an input.
         frame.set_ir_version(frame.ir_version().max(4));
-        frame.graph.mut_or_insert_default().special_fields = graph.special_fields;
+        frame.graph.mut_or_insert_default().sparse_initializer = graph.sparse_initializer;
         let mut engine = engine.clone();
         // An arena gains nothing in a session that runs once.
         engine.options.memory_arena = Some(false);

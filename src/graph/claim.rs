@@ -16,9 +16,8 @@ pub const DOMAIN: &str = "rustops";
 
 /// The op behind a node that [`claim`] has moved.
 pub fn declaration_of(node: &Node) -> Option<&'static Declaration> {
-    ops::registry()
-        .chain(ops::private_registry())
-        .find(|op| node.domain() == DOMAIN && op.name == node.op_type())
+    (node.domain() == DOMAIN).then_some(())?;
+    ops::registry().chain(ops::private_registry()).find(|op| op.name == node.op_type())
 }
 
 /// Returns whether the model changed.
@@ -26,21 +25,24 @@ pub fn claim(model: &mut Model) -> Result<bool> {
     let local = |domain: &str, name: &str| (domain.to_owned(), name.to_owned());
     let functions: HashSet<_> = model.functions.iter().map(|f| local(f.domain(), f.name())).collect();
     let mut changed = false;
-    for_each_body(model, &mut |body| {
-        let mut known = None;
-        let mut nodes = Vec::with_capacity(body.graph.node.len());
-        for node in std::mem::take(&mut body.graph.node) {
+    for_each_body(model, &mut |graph| {
+        let (mut known, mut described) = (None, Vec::new());
+        let mut nodes = Vec::with_capacity(graph.node.len());
+        for node in std::mem::take(&mut graph.node) {
             refuse_tensorrt_nms(&node)?;
             match ops::find(node.domain(), node.op_type()) {
                 Some(op) if !functions.contains(&local(node.domain(), node.op_type())) => {
-                    let known = known.get_or_insert_with(|| known_values(body.graph));
-                    nodes.extend(claim_node(node, op, known, body.graph));
+                    let known = known.get_or_insert_with(|| known_values(graph));
+                    nodes.extend(claim_node(node, op, known, &mut described));
                     changed = true;
                 }
                 _ => nodes.push(node),
             }
         }
-        body.graph.node = nodes;
+        graph.node = nodes;
+        let names: HashSet<_> = described.iter().map(ValueInfo::name).collect();
+        graph.value_info.retain(|info| !names.contains(info.name()));
+        graph.value_info.extend(described);
         Ok(())
     })?;
     Ok(import_missing_domains(model) || changed)
@@ -80,7 +82,13 @@ fn known_values(graph: &Graph) -> Known {
 }
 
 /// The node as ours, followed by whatever makes its outputs what the file declares.
-fn claim_node(mut node: Node, op: &Declaration, known: &mut Known, graph: &mut Graph) -> Vec<Node> {
+/// `described` gains the outputs that the file said too little about.
+fn claim_node(
+    mut node: Node,
+    op: &Declaration,
+    known: &mut Known,
+    described: &mut Vec<ValueInfo>,
+) -> Vec<Node> {
     if op.name == "Mark" {
         let identity = Node::of("", "Identity", &[], &[]);
         return vec![Node { name: node.name, input: node.input, output: node.output, ..identity }];
@@ -112,8 +120,7 @@ fn claim_node(mut node: Node, op: &Declaration, known: &mut Known, graph: &mut G
         let dtype = if let PortType::Fixed(own) = port.dtype { Some(own) } else { main.or(declared_type) };
         let is_described = known.get(output).is_some_and(|(dtype, dims)| dtype.is_some() && dims.is_some());
         if let Some(dtype) = dtype.filter(|_| dims.is_some() && !is_described && !output.is_empty()) {
-            graph.value_info.retain(|info| info.name() != output);
-            graph.value_info.push(ValueInfo::of(output, dtype, dims.as_deref()));
+            described.push(ValueInfo::of(output, dtype, dims.as_deref()));
             known.insert(output.clone(), (Some(dtype), dims));
         }
     }
@@ -153,7 +160,7 @@ fn output_shapes(node: &Node, op: &Declaration, known: &Known) -> Vec<Option<Vec
         }
     };
     let dims = |input: &String| Some(known.get(input)?.1.as_ref()?.iter().map(&mut to_dim).collect());
-    let inputs = Shapes(node.input.iter().map(dims).collect());
+    let inputs = Shapes(node.input.iter().take(op.inputs.len()).map(dims).collect());
     let to_extent = |dim| match dim {
         Dim::Fixed(size) => Extent::Fixed(size),
         Dim::Named(index) => named[index].clone(),

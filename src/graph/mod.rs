@@ -3,20 +3,28 @@
 mod claim;
 mod external;
 mod file;
+mod guards;
+mod limits;
 pub mod nodes;
+pub mod order;
 mod passes;
 mod row_stride;
 mod signature;
 mod static_shapes;
+mod types;
+mod validate;
 pub mod values;
+mod wire;
 
 pub use claim::{DOMAIN, claim, declaration_of};
 pub use external::ExternalFile;
-pub use file::OnnxFile;
+pub use file::{OnnxFile, parse};
+pub use guards::add_guards;
 pub use passes::{Optimized, Rewrite, optimize, refuse_private_ops};
 pub use schema::onnx;
 pub use signature::{Extent, Signature, Value};
 pub use static_shapes::has_static_output_shapes;
+pub use validate::validate;
 
 mod schema {
     #![allow(clippy::undocumented_unsafe_blocks)]

@@ -1,35 +1,66 @@
 //! Finding, reading and making nodes.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, HashSet};
 
 use super::onnx::attribute::Kind;
-use super::onnx::{Attribute, Graph, Model, Node, Opset, Tensor};
+use super::onnx::{Attribute, Function, Graph, Model, Node, Opset, Sparse, Tensor};
 use super::values::to_host;
 use crate::{Result, ops};
 
-/// A list of nodes with its own names: the main graph, a branch or loop body, or a local function.
-pub struct Body<'a> {
-    pub graph: &'a mut Graph,
-    pub is_main: bool,
-}
-
-/// Visits every body, inner ones first. A function appears as a graph that has only nodes.
-pub fn for_each_body(model: &mut Model, visit: &mut impl FnMut(Body) -> Result<()>) -> Result<()> {
-    fn descend(graph: &mut Graph, is_main: bool, visit: &mut impl FnMut(Body) -> Result<()>) -> Result<()> {
+/// Visits every list of nodes with its own names, inner ones first: the main graph, each branch and loop body,
+/// and each local function, which appears as a graph that has only nodes.
+pub fn for_each_body(model: &mut Model, visit: &mut impl FnMut(&mut Graph) -> Result<()>) -> Result<()> {
+    fn descend(graph: &mut Graph, visit: &mut impl FnMut(&mut Graph) -> Result<()>) -> Result<()> {
         for attribute in graph.node.iter_mut().flat_map(|node| &mut node.attribute) {
             for inner in attribute.g.as_mut().into_iter().chain(&mut attribute.graphs) {
-                descend(inner, false, visit)?;
+                descend(inner, visit)?;
             }
         }
-        visit(Body { graph, is_main })
+        visit(graph)
     }
     for function in &mut model.functions {
         let mut graph = Graph { node: std::mem::take(&mut function.node), ..Graph::default() };
-        let result = descend(&mut graph, false, visit);
+        let result = descend(&mut graph, visit);
         function.node = graph.node;
         result?;
     }
-    descend(model.graph.mut_or_insert_default(), true, visit)
+    descend(model.graph.mut_or_insert_default(), visit)
+}
+
+/// Visits every tensor that the file holds, wherever it lies.
+pub fn for_each_tensor(model: &mut Model, visit: &mut impl FnMut(&mut Tensor) -> Result<()>) -> Result<()> {
+    fn of_sparse(sparse: &mut Sparse) -> impl Iterator<Item = &mut Tensor> {
+        sparse.values.as_mut().into_iter().chain(sparse.indices.as_mut())
+    }
+    fn of_attribute(attribute: &mut Attribute) -> impl Iterator<Item = &mut Tensor> {
+        let sparse = attribute.sparse_tensor.as_mut().into_iter().chain(&mut attribute.sparse_tensors);
+        attribute.t.as_mut().into_iter().chain(&mut attribute.tensors).chain(sparse.flat_map(of_sparse))
+    }
+    let defaults = model.functions.iter_mut().flat_map(|function| &mut function.attribute_proto);
+    defaults.flat_map(of_attribute).try_for_each(&mut *visit)?;
+    for_each_body(model, &mut |graph| {
+        let sparse = graph.sparse_initializer.iter_mut().flat_map(of_sparse);
+        let attributes = graph.node.iter_mut().flat_map(|node| &mut node.attribute).flat_map(of_attribute);
+        graph.initializer.iter_mut().chain(sparse).chain(attributes).try_for_each(&mut *visit)
+    })
+}
+
+/// A domain and a name.
+pub type FunctionName<'a> = (&'a str, &'a str);
+
+fn function_name<'a>(domain: &'a str, name: &'a str) -> FunctionName<'a> {
+    (if domain == "ai.onnx" { "" } else { domain }, name)
+}
+
+impl Function {
+    pub fn full_name(&self) -> FunctionName<'_> {
+        function_name(self.domain(), self.name())
+    }
+}
+
+/// A node's name, or that of its output if it has none.
+pub fn label(node: &Node) -> &str {
+    node.name.iter().chain(&node.output).find(|name| !name.is_empty()).map_or(node.op_type(), String::as_str)
 }
 
 /// These nodes, and all the nodes of their branches and loop bodies.
@@ -63,8 +94,9 @@ pub fn count_ops(model: &Model) -> BTreeMap<(&str, &str), usize> {
 /// Imports each domain that the nodes use and `opsets` lacks. Returns whether there was one.
 pub fn import_domains(opsets: &mut Vec<Opset>, nodes: &[&Node]) -> bool {
     let before = opsets.len();
+    let mut imported: HashSet<_> = opsets.iter().map(|opset| opset.domain().to_owned()).collect();
     for node in nodes.iter().filter(|node| !node.is_standard()) {
-        if opsets.iter().all(|opset| opset.domain() != node.domain()) {
+        if imported.insert(node.domain().to_owned()) {
             opsets.push(Opset { domain: node.domain.clone(), version: Some(1), ..Opset::default() });
         }
     }
@@ -119,6 +151,11 @@ impl Node {
     /// Whether this is our op of that name, once it has been claimed.
     pub fn is_ours(&self, op: &str) -> bool {
         self.domain() == super::DOMAIN && self.op_type() == op
+    }
+
+    /// The local function that the node calls, if the model has one of this name.
+    pub fn callee(&self) -> FunctionName<'_> {
+        function_name(self.domain(), self.op_type())
     }
 
     pub fn subgraphs(&self) -> impl Iterator<Item = &Graph> {

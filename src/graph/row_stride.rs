@@ -3,7 +3,7 @@
 //! mmdeploy's DETR heads write `row + image * max_per_img`, although an image has `num_queries` rows. Every
 //! image but the first then gets another image's boxes. The graph does not show whether such a number is right.
 
-use std::collections::HashMap;
+use std::collections::{HashMap, HashSet};
 
 use super::onnx::{Graph, Node};
 
@@ -20,11 +20,11 @@ pub fn gather_with_fixed_stride(graph: &Graph) -> Option<&Node> {
         let mut chain = std::iter::successors(producers.get(value.as_str()).copied(), step).take(16);
         chain.find(|node| !ONLY_REARRANGES.iter().any(|op| node.is(op)))
     };
-    let comes_from = |value: &String, op: &str| source(value).filter(|node| node.is(op));
-    let is_constant = |value: &String| {
-        comes_from(value, "Constant").is_some()
-            || graph.initializer.iter().any(|tensor| tensor.name() == value)
-    };
+    let comes_from =
+        |value: &String, op: &str| source(value).filter(|node| node.is(op) && node.input.len() <= 3);
+    let initializers: HashSet<_> = graph.initializer.iter().map(|tensor| tensor.name()).collect();
+    let is_constant =
+        |value: &String| comes_from(value, "Constant").is_some() || initializers.contains(value.as_str());
     let is_stride = |product: &Node| {
         product.input.iter().any(|factor| comes_from(factor, "Range").is_some())
             && product.input.iter().any(is_constant)

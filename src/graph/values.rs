@@ -1,5 +1,9 @@
 //! Tensors and value descriptions, to and from their ONNX form.
 
+use std::borrow::Cow;
+
+use bytemuck::cast_slice;
+
 use super::Extent;
 use super::onnx::{Dimension, Shape, Tensor, TensorType, ValueInfo, ValueType};
 use crate::tensor::{DType, HostTensor, element_count};
@@ -8,28 +12,57 @@ pub fn shape_of(tensor: &Tensor) -> Option<Vec<usize>> {
     tensor.dims.iter().map(|&size| usize::try_from(size).ok()).collect()
 }
 
-/// `None` for a tensor that is external, malformed, or of a type that no pass reads.
+/// `None` if a size is negative, or if those that are not 0 make a tensor too large to count its bytes.
+pub fn count_elements(dims: &[i64]) -> Option<usize> {
+    let sizes: Option<Vec<_>> =
+        dims.iter().filter(|&&size| size != 0).map(|&size| size.try_into().ok()).collect();
+    element_count(&sizes?).ok().map(|count| if dims.contains(&0) { 0 } else { count })
+}
+
+/// The bytes that a tensor of plain numbers must hold.
+pub fn byte_len(tensor: &Tensor) -> Option<usize> {
+    let dtype = DType::from_onnx(tensor.data_type()).filter(|&dtype| dtype != DType::String)?;
+    Some(count_elements(&tensor.dims)? * dtype.size())
+}
+
+/// The elements that a tensor does hold.
+pub fn stored_len(tensor: &Tensor, dtype: DType) -> usize {
+    match dtype {
+        DType::String => tensor.string_data.len(),
+        _ if tensor.has_raw_data() => tensor.raw_data().len() / dtype.size(),
+        DType::F32 => tensor.float_data.len(),
+        DType::F64 => tensor.double_data.len(),
+        DType::I64 => tensor.int64_data.len(),
+        DType::U32 | DType::U64 => tensor.uint64_data.len(),
+        _ => tensor.int32_data.len(),
+    }
+}
+
+/// Whether a tensor of plain numbers holds just what its shape says.
+pub fn is_whole(tensor: &Tensor) -> bool {
+    let Some((dtype, len)) = DType::from_onnx(tensor.data_type()).zip(byte_len(tensor)) else { return false };
+    len == if tensor.has_raw_data() {
+        tensor.raw_data().len()
+    } else {
+        stored_len(tensor, dtype) * dtype.size()
+    }
+}
+
+/// `None` for a tensor that is external, malformed, or not of plain numbers.
 pub fn to_host(tensor: &Tensor) -> Option<HostTensor> {
-    let (dtype, shape) = (DType::from_onnx(tensor.data_type())?, shape_of(tensor)?);
-    let narrowed: Vec<u8>;
+    let dtype = DType::from_onnx(tensor.data_type()).filter(|_| is_whole(tensor))?;
+    let narrow =
+        |words: &[u8], size| words.chunks(size).flat_map(|word| &word[..dtype.size()]).copied().collect();
     let bytes = match dtype {
-        DType::String => return None,
-        _ if tensor.has_raw_data() => tensor.raw_data(),
-        DType::F32 => bytemuck::cast_slice(&tensor.float_data),
-        DType::I64 => bytemuck::cast_slice(&tensor.int64_data),
-        DType::F64 | DType::U32 | DType::U64 => return None,
-        // Every smaller type is kept in the low bytes of an int32.
-        _ => {
-            narrowed = tensor
-                .int32_data
-                .iter()
-                .flat_map(|n| n.to_le_bytes().into_iter().take(dtype.size()))
-                .collect();
-            &narrowed
-        }
+        _ if tensor.has_raw_data() => Cow::Borrowed(tensor.raw_data()),
+        DType::F32 => Cow::Borrowed(cast_slice(&tensor.float_data)),
+        DType::F64 => Cow::Borrowed(cast_slice(&tensor.double_data)),
+        DType::I64 => Cow::Borrowed(cast_slice(&tensor.int64_data)),
+        // Every other type is kept in the low bytes of a wider one.
+        DType::U32 | DType::U64 => narrow(cast_slice(&tensor.uint64_data), 8),
+        _ => narrow(cast_slice(&tensor.int32_data), 4),
     };
-    (bytes.len() == element_count(&shape).ok()? * dtype.size())
-        .then(|| HostTensor::from_bytes(dtype, &shape, bytes))
+    Some(HostTensor::from_bytes(dtype, &shape_of(tensor)?, &bytes))
 }
 
 pub fn from_host(name: &str, tensor: &HostTensor) -> Tensor {

@@ -7,7 +7,7 @@ use protobuf::Message;
 
 use super::{Runtime, SessionOptions};
 use crate::graph::nodes::{count_ops, import_domains};
-use crate::graph::onnx::{Model, Node};
+use crate::graph::onnx::{Model, Node, Opset};
 use crate::graph::{DOMAIN, OnnxFile};
 use crate::{Error, Result, ops};
 
@@ -59,8 +59,9 @@ impl Runtime {
 
     /// Loads a graph of the bare node. That always fails, but for an unknown op in words of its own.
     fn is_registered(&self, model: &Model, node: Node, libraries: &[PathBuf]) -> Result<bool> {
-        let mut probe =
-            Model { ir_version: Some(8), opset_import: model.opset_import.clone(), ..Model::default() };
+        let is_needed = |opset: &&Opset| ["", "ai.onnx", node.domain()].contains(&opset.domain());
+        let opset_import = model.opset_import.iter().filter(is_needed).cloned().collect();
+        let mut probe = Model { ir_version: Some(8), opset_import, ..Model::default() };
         import_domains(&mut probe.opset_import, &[&node]);
         let graph = probe.graph.mut_or_insert_default();
         graph.set_name("probe".to_owned());

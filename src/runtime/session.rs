@@ -41,7 +41,7 @@ impl Session {
 
         options.op_libraries = open_op_libraries(runtime, &file, &options)?;
         let signature = Signature::of(&file.model);
-        let model = Prepared::new(file, &mut options, uses_tensorrt)?;
+        let model = Prepared::new(runtime, file, &mut options, uses_tensorrt)?;
         let mut inner = model.commit(runtime, &options);
         // The stock backend may have made the process's environment first, without shared pools.
         if inner.as_ref().is_err_and(|error| error.message.contains("CreateEnvWithGlobalThreadPools")) {
@@ -66,17 +66,23 @@ impl Session {
 /// A model as ORT will get it.
 struct Prepared {
     file: OnnxFile,
-    /// `None` if nothing was rewritten. Then ORT reads the file itself.
+    /// `None` if nothing was rewritten and no tensor is external. Then ORT reads the file itself.
     bytes: Option<Vec<u8>>,
     external: Vec<ExternalFile>,
 }
 
 impl Prepared {
     /// `needs_content` asks for the bytes of an unchanged model too.
-    fn new(mut file: OnnxFile, options: &mut SessionOptions, needs_content: bool) -> Result<Self> {
+    fn new(
+        runtime: &Runtime,
+        mut file: OnnxFile,
+        options: &mut SessionOptions,
+        needs_content: bool,
+    ) -> Result<Self> {
         graph::refuse_private_ops(&file.model)?;
-        let mut changed = graph::claim(&mut file.model)?;
-        let has_lent_weights = options.rewrites() && file.lend_external_data()?;
+        let has_external_data = file.read_external_data()?;
+        let mut changed = has_external_data | graph::validate(&mut file.model)?;
+        changed |= graph::claim(&mut file.model)?;
         if options.rewrites() {
             let optimized = graph::optimize(&mut file.model);
             changed |= !optimized.rewrites.is_empty();
@@ -88,6 +94,8 @@ impl Prepared {
                 options.session_entries.push((key.to_owned(), "NchwcTransformer".to_owned()));
             }
         }
+        changed |=
+            graph::add_guards(&mut file.model, options.gpu.is_none().then_some(runtime.minor_version))?;
         if let Some(gpu) = &options.gpu {
             check_cuda_kernels(&file, &options.name, gpu.stream.device())?;
         }
@@ -96,10 +104,8 @@ impl Prepared {
             file.model.graph.mut_or_insert_default().initializer.iter_mut().for_each(|t| t.clear_raw_data());
             return Ok(Self { file, bytes: None, external: Vec::new() });
         }
-        let mut external = file.map_external_data()?;
-        if has_lent_weights {
-            external.extend(file.move_out_initializers());
-        }
+        let is_large = has_external_data || !file.fits_protobuf();
+        let external = if is_large { file.move_out_initializers() } else { Vec::new() };
         Ok(Self { bytes: Some(file.to_bytes()?), file, external })
     }
 
@@ -213,6 +219,10 @@ fn explain(runtime: &Runtime, file: &OnnxFile, options: &SessionOptions, error: 
             file.path.display(),
             runtime.minor_version,
             missing.iter().map(OpUse::to_string).collect::<Vec<_>>().join(", ")
+        )),
+        // While ORT folds constants, it does not name the node that failed, which may be a guard.
+        _ if error.message.starts_with("indices element out of data bounds") => Error::invalid(format!(
+            "a node that reads only constants meets an integer division by zero, or overflow, an empty input or a wrong index: {error}"
         )),
         _ => error,
     }

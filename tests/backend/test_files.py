@@ -42,7 +42,7 @@ def with_external_data(version, rewritten):
     model = graphs.model(
         nodes, [value("x", [1, 2])], [value("y", [2, 500])], {"weight": weight, "shape": np.array([2, 500])}
     )
-    options = {"size_threshold": 0, "convert_attribute": True} if rewritten else {}
+    options = {"size_threshold": 0, "convert_attribute": True}
     onnx.save(model, version / "model.onnx", save_as_external_data=True, location="weights.bin", **options)
     return (X["x"] @ weight).reshape(2, 500) + bias
 
@@ -51,6 +51,19 @@ def with_external_data(version, rewritten):
 def test_external_data(each_server, name, rewritten):
     expected = with_external_data(repository.add(each_server.repository, name, None), rewritten)
     assert each_server.http.infer(each_server.load(name, None), X)["y"].tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("config", ["", repository.parameters(rewriting="off")], ids=["default", "as_is"])
+def test_new_weights_may_be_copied_over_those_of_a_loaded_model(each_server, name, config):
+    table, request = np.arange(100_000, dtype=np.float32), {"x": np.array([1, 99_999])}
+    gather = make_node("Gather", ["table", "x"], ["y"])
+    model = graphs.model([gather], [value("x", [2], np.int64)], [value("y", [2])], {"table": table})
+    version = repository.add(each_server.repository, name, None)
+    onnx.save(model, version / "model.onnx", save_as_external_data=True, location="weights.bin")
+    each_server.load(name, None, config)
+    for content in (-table).tobytes(), b"":
+        (version / "weights.bin").write_bytes(content)
+        assert each_server.http.infer(name, request)["y"].tolist() == [1, 99_999]
 
 
 def test_damaged_external_data(server, name, load_error):

@@ -117,7 +117,8 @@ def test_roi_align_without_regions(ops_run):
 )
 def test_roi_align_that_stays(ops_run, dtype, options):
     inputs = regions(dtype=dtype)
-    assert ops_run(standard("RoiAlign", inputs, 16, **options), inputs) == {"RoiAlign": 1}
+    ops = ops_run(standard("RoiAlign", inputs, 16, **options), inputs)
+    assert (ops["MMCVRoiAlign"], ops["RoiAlign"]) == (0, 1)
 
 
 def traced(case):

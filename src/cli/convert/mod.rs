@@ -21,7 +21,7 @@ use rustops::tensor::DType;
 use rustops::{Error, Result, bail, ensure};
 use serde::Serialize;
 
-use super::graphs::{inline_external_data, is_default_domain, opset, qualified, sort_nodes, writes};
+use super::graphs::{is_default_domain, opset, qualified, sort_nodes, writes};
 use super::installation::RuntimeChoice;
 use super::output::{Format, Report, counted, table, unwritable, write_file};
 
@@ -68,7 +68,7 @@ pub fn run(Arguments { model, out, format, runtime }: Arguments) -> Result<ExitC
         "{} is the model itself",
         out.display()
     );
-    inline_external_data(&mut file)?;
+    file.read_external_data()?;
     let mut counts = convert(&mut file.model)?;
     for unknown in runtime.start()?.missing_ops(&file, &[])? {
         let reason = Some("rustops does not know it".to_owned());
@@ -100,16 +100,16 @@ fn convert(model: &mut Model) -> Result<Counts> {
         upgrade::raise(model, [from, converter.opset], &mut converter.taken)?;
     }
     let mut counts = Counts::new();
-    for_each_body(model, &mut |body| {
-        for node in std::mem::take(&mut body.graph.node) {
+    for_each_body(model, &mut |graph| {
+        for node in std::mem::take(&mut graph.node) {
             let replacement = converter.replacement(&node);
             if let Some(result) = &replacement {
                 let reason = result.as_ref().err().map(|error| error.message.clone());
                 *counts.entry((qualified(node.domain(), node.op_type()), reason)).or_default() += 1;
             }
-            body.graph.node.extend(replacement.and_then(Result::ok).map_or(vec![node], |(nodes, _)| nodes));
+            graph.node.extend(replacement.and_then(Result::ok).map_or(vec![node], |(nodes, _)| nodes));
         }
-        sort_nodes(body.graph)
+        sort_nodes(graph)
     })?;
     let domains: HashSet<_> = all_nodes(model).iter().map(|node| node.domain().to_owned()).collect();
     model.opset_import.retain(|opset| is_default_domain(opset.domain()) || domains.contains(opset.domain()));
@@ -123,8 +123,7 @@ fn survey(model: &mut Model) -> Result<(Known, HashSet<String>)> {
         let dims = shape_of(tensor).map(|shape| shape.into_iter().map(Extent::Fixed).collect());
         (DType::from_onnx(tensor.data_type()), dims)
     };
-    for_each_body(model, &mut |body| {
-        let graph = &*body.graph;
+    for_each_body(model, &mut |graph| {
         let declared = graph.value_info.iter().chain(&graph.input).chain(&graph.output);
         known.extend(declared.map(|info| (info.name().to_owned(), (info.dtype(), info.dims()))));
         known.extend(graph.initializer.iter().map(|tensor| (tensor.name().to_owned(), describe(tensor))));

@@ -39,11 +39,11 @@ pub fn obstacle(model: &Model, from: i64) -> Option<String> {
 }
 
 pub fn raise(model: &mut Model, [from, to]: [i64; 2], taken: &mut HashSet<String>) -> Result<()> {
-    for_each_body(model, &mut |body| {
-        for node in std::mem::take(&mut body.graph.node) {
+    for_each_body(model, &mut |graph| {
+        for node in std::mem::take(&mut graph.node) {
             let mut builder = Builder::new(&node, taken);
             raise_node(node, &|version| from < version && version <= to, &mut builder)?;
-            body.graph.node.extend(builder.nodes);
+            graph.node.extend(builder.nodes);
         }
         Ok(())
     })?;

@@ -17,6 +17,7 @@ pub fn adopt(editor: &mut Editor, index: usize) -> Option<()> {
     let input =
         mean.input.first().filter(|_| is_over_channels && int_attribute(mean, "keepdims", 1) == Some(1))?;
     let channels = channels_of(editor, input, DEPTH)?;
+    editor.spend(channels)?;
     let mut node = Node {
         name: mean.name.clone(),
         output: mean.output.clone(),

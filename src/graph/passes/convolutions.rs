@@ -1,5 +1,7 @@
 //! Moves standard convolutions to our kernels.
 
+use std::collections::HashMap;
+
 use fearless_simd::Level;
 
 use super::Editor;
@@ -7,10 +9,10 @@ use super::workload::share_of;
 use crate::cpu::simd::lanes;
 use crate::graph::DOMAIN;
 use crate::graph::onnx::Node;
-use crate::graph::values::shape_of;
+use crate::graph::values::{is_whole, shape_of};
 use crate::ops::Attributes;
 use crate::ops::conv::{pack_transposed_weight, pack_weight};
-use crate::tensor::{DType, HostTensor, element_count};
+use crate::tensor::{DType, HostTensor};
 
 pub const CONV: &str = "PackedConv";
 pub const UP_CONV: &str = "PackedUpConv";
@@ -94,12 +96,11 @@ fn is_all(node: &Node, attribute: &str, value: i64) -> bool {
 fn weight_shape(editor: &Editor, node: &Node) -> Option<[usize; 4]> {
     let weight = editor.constant_tensor(node.input.get(1)?)?;
     let shape: [usize; 4] = shape_of(weight)?.try_into().ok()?;
-    let len = if weight.has_raw_data() { weight.raw_data().len() / 4 } else { weight.float_data.len() };
     let attributes = Attributes(&|name| node.get(name));
     let kernel = attributes.sizes("kernel_shape", 1).ok()?;
     let is_supported = weight.data_type() == DType::F32 as i32
-        && len > 0
-        && len == element_count(&shape).ok()?
+        && !shape.contains(&0)
+        && is_whole(weight)
         && node.output.len() == 1
         && node.input.len() <= 3
         && !node.input[0].is_empty()
@@ -115,7 +116,7 @@ fn suits_winograd(editor: &Editor, node: &Node, channels: usize) -> bool {
 }
 
 fn replace(editor: &mut Editor, index: usize, mut node: Node, op: &str, outputs: usize) -> Option<()> {
-    editor.floats(&node.input[1])?;
+    editor.spend(outputs)?;
     node.input.retain(|input| !input.is_empty());
     if node.input.len() == 2 {
         node.input.push(editor.add_constant(&HostTensor::filled(DType::F32, &[outputs], 0)));
@@ -127,17 +128,26 @@ fn replace(editor: &mut Editor, index: usize, mut node: Node, op: &str, outputs:
 }
 
 /// Comes last, since the other passes read weights as ONNX lays them out.
-pub fn pack(editor: &mut Editor, index: usize) -> Option<()> {
+///
+/// `packed` has the new name of each weight for plain and for transposed convolutions, so that it stays shared.
+pub fn pack(editor: &mut Editor, index: usize, packed: &mut HashMap<(String, bool), String>) -> Option<()> {
     let mut node = editor.node(index).filter(|node| node.is_ours(CONV) || node.is_ours(UP_CONV))?.clone();
-    let weight = editor.floats(node.input.get(1)?)?;
-    let &[first @ (1..), second @ (1..), height @ (1..), width @ (1..)] = weight.shape() else { return None };
-    let packed = match node.is_ours(CONV) {
-        true => HostTensor::new(weight.shape(), &pack_weight(weight.values(), first)),
-        false => {
-            HostTensor::new(&[second, first, height, width], &pack_transposed_weight(weight.values(), first))
-        }
-    };
-    node.input[1] = editor.add_constant(&packed);
+    let key = (editor.original(node.input.get(1)?).to_owned(), node.is_ours(UP_CONV));
+    if !packed.contains_key(&key) {
+        let weight = packed_weight(&editor.floats(&node.input[1], usize::MAX)?, key.1)?;
+        packed.insert(key.clone(), editor.add_constant(&weight));
+    }
+    node.input[1] = packed[&key].clone();
     editor.put(index, node);
     Some(())
+}
+
+fn packed_weight(weight: &HostTensor, is_transposed: bool) -> Option<HostTensor> {
+    let &[first @ (1..), second @ (1..), height @ (1..), width @ (1..)] = weight.shape() else { return None };
+    Some(match is_transposed {
+        false => HostTensor::new(weight.shape(), &pack_weight(weight.values(), first)),
+        true => {
+            HostTensor::new(&[second, first, height, width], &pack_transposed_weight(weight.values(), first))
+        }
+    })
 }

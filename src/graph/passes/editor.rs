@@ -1,12 +1,33 @@
 //! The main graph, indexed for matching and changing patterns.
 
+use std::cell::Cell;
 use std::collections::{HashMap, HashSet};
+
+use protobuf::Message;
 
 use crate::graph::DOMAIN;
 use crate::graph::nodes::with_nested;
 use crate::graph::onnx::{Graph, Model, Node, Tensor, ValueInfo};
-use crate::graph::values::{from_host, to_host};
+use crate::graph::values::{count_elements, from_host, to_host};
 use crate::tensor::{DType, HostTensor};
+
+/// A node with more inputs and outputs, or more bytes of attributes, is part of no pattern.
+/// A pass may look at a node once for each of its readers, so that must be quick.
+const MOST_PORTS: usize = 64;
+const MOST_ATTRIBUTE_BYTES: u64 = 1024;
+
+/// Passes may write this many times the graph's size in new weights, and some more for a small graph.
+/// Each reader of a shared weight could otherwise get its own copy.
+const WEIGHT_COPIES: u64 = 8;
+const SPARE_BYTES: u64 = 64 << 20;
+
+/// The nodes that read a value. One that reads it twice counts twice.
+#[derive(Default)]
+struct Readers {
+    count: usize,
+    /// Of their indices, and so the index of a sole reader.
+    sum: usize,
+}
 
 /// Nodes keep their indices, and so their order, while passes run.
 pub struct Editor {
@@ -18,8 +39,13 @@ pub struct Editor {
     /// For each node that a pass added, the index of the one that it must precede.
     inserted: HashMap<usize, usize>,
     producers: HashMap<String, usize>,
-    /// A node that reads a value twice is listed twice.
-    readers: HashMap<String, Vec<usize>>,
+    readers: HashMap<String, Readers>,
+    /// The indices of the nodes that are too large to match.
+    bulky: HashSet<usize>,
+    /// The ranks that the file gives values.
+    ranks: HashMap<String, usize>,
+    /// The bytes of new weights that passes may still write.
+    allowance: Cell<u64>,
     /// Values that must stay as they are: the graph's outputs, and what its branches and loops read.
     exposed: HashSet<String>,
     /// The initializers that no request can override.
@@ -47,6 +73,9 @@ impl Editor {
             graph.input.retain(|input| !constants.contains_key(input.name()));
         }
         graph.input.iter().for_each(|input| _ = constants.remove(input.name()));
+        let declared = graph.input.iter().chain(&graph.value_info).chain(&graph.output).rev();
+        let ranks = declared.filter_map(|info| Some((info.name().to_owned(), info.dims()?.len()))).collect();
+        let bulky = (0..nodes.len()).filter(|&index| is_bulky(&nodes[index])).collect();
         let (inserted, producers, readers, released) = Default::default();
         let mut editor = Self {
             opset,
@@ -55,6 +84,9 @@ impl Editor {
             inserted,
             producers,
             readers,
+            bulky,
+            ranks,
+            allowance: Cell::new(WEIGHT_COPIES * model.graph.compute_size() + SPARE_BYTES),
             exposed,
             constants,
             released,
@@ -93,16 +125,13 @@ impl Editor {
         &self.graph.input
     }
 
-    pub fn declared(&self) -> impl Iterator<Item = &ValueInfo> {
-        self.graph.input.iter().chain(&self.graph.value_info).chain(&self.graph.output)
-    }
-
     pub fn indices(&self) -> std::ops::Range<usize> {
         0..self.nodes.len()
     }
 
+    /// `None` also for one that is too large to match.
     pub fn node(&self, index: usize) -> Option<&Node> {
-        self.nodes[index].as_ref()
+        self.nodes[index].as_ref().filter(|_| !self.bulky.contains(&index))
     }
 
     pub fn nodes(&self) -> impl Iterator<Item = &Node> {
@@ -114,27 +143,33 @@ impl Editor {
     }
 
     pub fn is_read(&self, value: &str) -> bool {
-        self.exposed.contains(value) || self.readers.get(value).is_some_and(|readers| !readers.is_empty())
+        self.exposed.contains(value) || self.readers.get(value).is_some_and(|readers| readers.count > 0)
     }
 
     /// The node that reads a value, if nothing else can see that value.
     pub fn sole_reader(&self, value: &str) -> Option<(usize, &Node)> {
-        match self.readers.get(value)?[..] {
-            [index] if !self.exposed.contains(value) => Some((index, self.node(index)?)),
+        match *self.readers.get(value)? {
+            Readers { count: 1, sum: index } if !self.exposed.contains(value) => {
+                Some((index, self.node(index)?))
+            }
             _ => None,
         }
     }
 
     /// The rank that the file gives a value.
     pub fn declared_rank(&self, value: &str) -> Option<usize> {
-        Some(self.declared().find(|info| info.name() == value)?.dims()?.len())
+        self.ranks.get(value).copied()
+    }
+
+    /// PyTorch gives equal initializers once, and the others through an Identity.
+    pub fn original<'a>(&'a self, value: &'a str) -> &'a str {
+        let through = self.producer(value).filter(|node| node.is("Identity"));
+        through.and_then(|node| node.input.first()).map_or(value, String::as_str)
     }
 
     /// A value that is the same in every run, unread.
     pub fn constant_tensor(&self, value: &str) -> Option<&Tensor> {
-        // PyTorch gives equal initializers once, and the others through an Identity.
-        let through = self.producer(value).filter(|node| node.is("Identity"));
-        let value = through.and_then(|node| node.input.first()).map_or(value, String::as_str);
+        let value = self.original(value);
         if let Some(&index) = self.constants.get(value) {
             return Some(&self.graph.initializer[index]);
         }
@@ -145,8 +180,15 @@ impl Editor {
         to_host(self.constant_tensor(value)?)
     }
 
-    pub fn floats(&self, value: &str) -> Option<HostTensor> {
-        self.constant(value).filter(|tensor| tensor.dtype() == DType::F32)
+    /// An f32 constant of at most `most` elements.
+    pub fn floats(&self, value: &str, most: usize) -> Option<HostTensor> {
+        let tensor = self.constant_tensor(value).filter(|tensor| tensor.data_type() == DType::F32 as i32)?;
+        to_host(Some(tensor).filter(|tensor| count_elements(&tensor.dims).is_some_and(|len| len <= most))?)
+    }
+
+    /// Asks leave to write this many f32 weights.
+    pub fn spend(&self, floats: usize) -> Option<()> {
+        self.allowance.get().checked_sub((floats as u64).checked_mul(4)?).map(|left| self.allowance.set(left))
     }
 
     /// Returns the new constant's name.
@@ -180,7 +222,9 @@ impl Editor {
         let node = self.nodes[index].take()?;
         node.output.iter().for_each(|output| _ = self.producers.remove(output));
         for input in &node.input {
-            self.readers.entry(input.clone()).or_default().retain(|&reader| reader != index);
+            if let Some(readers) = self.readers.get_mut(input) {
+                *readers = Readers { count: readers.count - 1, sum: readers.sum - index };
+            }
         }
         self.released.extend_from_slice(&node.input);
         Some(node)
@@ -190,7 +234,8 @@ impl Editor {
     pub fn put(&mut self, index: usize, node: Node) {
         let replaced = self.take(index);
         for input in node.input.iter().filter(|input| !input.is_empty()) {
-            self.readers.entry(input.clone()).or_default().push(index);
+            let readers = self.readers.entry(input.clone()).or_default();
+            *readers = Readers { count: readers.count + 1, sum: readers.sum + index };
         }
         self.producers
             .extend(node.output.iter().filter(|name| !name.is_empty()).map(|name| (name.clone(), index)));
@@ -212,4 +257,10 @@ impl Editor {
             self.put(reader, node);
         }
     }
+}
+
+fn is_bulky(node: &Node) -> bool {
+    let attribute_bytes = || node.attribute.iter().map(Message::compute_size).sum::<u64>();
+    node.input.len() + node.output.len() > MOST_PORTS
+        || (!node.is("Constant") && attribute_bytes() > MOST_ATTRIBUTE_BYTES)
 }

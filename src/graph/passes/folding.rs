@@ -5,7 +5,7 @@ use super::convolutions::{CONV, UP_CONV};
 use crate::graph::onnx::Node;
 use crate::graph::values::shape_of;
 use crate::ops::Attributes;
-use crate::tensor::HostTensor;
+use crate::tensor::{HostTensor, element_count};
 
 const DEFORM_V1: &str = "MMCVDeformConv2d";
 pub const DEFORM_V2: &str = "MMCVModulatedDeformConv2d";
@@ -51,11 +51,16 @@ pub fn fold_affine(editor: &mut Editor, index: usize) -> Option<()> {
     } else {
         (shape[0], shape[1].checked_mul(shape[2])?.checked_mul(shape[3])?)
     };
+    editor.spend(channels)?;
     let terms =
         affine_terms(editor, reader, &node.output[0], channels).filter(|_| run > 0 && channels > 0)?;
-    let mut weight = editor.floats(&node.input[at])?;
-    let mut bias =
-        node.input.get(at + 1).map_or(Some(Vec::new()), |bias| Some(editor.floats(bias)?.to_f64()))?;
+    let len = element_count(&shape).ok()?;
+    editor.spend(len)?;
+    let mut weight = editor.floats(&node.input[at], len)?;
+    let mut bias = node
+        .input
+        .get(at + 1)
+        .map_or(Some(Vec::new()), |bias| Some(editor.floats(bias, channels)?.to_f64()))?;
     if bias.is_empty() {
         bias.resize(channels, 0.0);
     }
@@ -78,7 +83,12 @@ fn affine_terms(editor: &Editor, reader: &Node, value: &str, channels: usize) ->
     let terms: Vec<_> = if reader.is("BatchNormalization") {
         let attributes = Attributes(&|name| reader.get(name));
         let list = |at: usize| {
-            Some(editor.floats(reader.input.get(at)?).filter(|list| list.shape() == [channels])?.to_f64())
+            Some(
+                editor
+                    .floats(reader.input.get(at)?, channels)
+                    .filter(|list| list.shape() == [channels])?
+                    .to_f64(),
+            )
         };
         let (gamma, beta, mean, variance) = (list(1)?, list(2)?, list(3)?, list(4)?);
         let epsilon = f64::from(attributes.float("epsilon", Some(1e-5)).ok()?);
@@ -89,8 +99,8 @@ fn affine_terms(editor: &Editor, reader: &Node, value: &str, channels: usize) ->
             .collect()
     } else {
         let term = |value| if reader.is("Mul") { (value, 0.0) } else { (1.0, value) };
-        let constant =
-            editor.floats(other_input(reader, value).filter(|_| reader.is("Mul") || reader.is("Add"))?)?;
+        let constant = editor
+            .floats(other_input(reader, value).filter(|_| reader.is("Mul") || reader.is("Add"))?, channels)?;
         let shape = constant.shape();
         let fits =
             shape.iter().rev().enumerate().all(|(axis, &size)| size == 1 || (axis == 2 && size == channels));
@@ -134,7 +144,7 @@ pub fn fold_activation(editor: &mut Editor, index: usize) -> Option<()> {
     let attributes = Attributes(&|name| reader.get(name));
     let bound = |at: usize, name, default| match reader.input.get(at).filter(|input| !input.is_empty()) {
         Some(input) => {
-            if let &[bound] = editor.floats(input)?.values() {
+            if let &[bound] = editor.floats(input, 1)?.values() {
                 Some(bound)
             } else {
                 None

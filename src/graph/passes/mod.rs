@@ -10,17 +10,17 @@ mod shapes;
 mod size;
 mod standard_ops;
 mod traced_attention;
-mod types;
 mod unread_outputs;
 mod workload;
 
-use std::cell::OnceCell;
+use std::cell::{OnceCell, RefCell};
 
 use editor::Editor;
 use fearless_simd::Level;
 
 use super::nodes::all_nodes;
 use super::onnx::Model;
+use super::types;
 use crate::{Result, ensure, ops};
 
 /// What one pass did.
@@ -62,16 +62,16 @@ pub fn optimize(model: &mut Model) -> Optimized {
         rewrites.extend((!nodes.is_empty()).then_some(Rewrite { description, nodes }));
     };
     // Passes keep the type and shape of every value, so these stay true.
-    let (floats, shapes) = (types::Floats::infer(&editor), OnceCell::new());
+    let (types, shapes) = (types::infer(model, &mut |_, _| {}), OnceCell::new());
     run(&mut editor, "traced deformable attention runs as one op", &|editor, index| {
-        traced_attention::fuse(editor, index, &floats, &shapes)
+        traced_attention::fuse(editor, index, &types, &shapes)
     });
     run(&mut editor, "DeformConv runs on our kernel", &standard_ops::adopt_deform_conv);
     run(&mut editor, "GridSample runs on our kernel", &|editor, index| {
-        standard_ops::adopt_grid_sample(editor, index, &floats)
+        standard_ops::adopt_grid_sample(editor, index, &types)
     });
     run(&mut editor, "RoiAlign runs on our kernel", &|editor, index| {
-        standard_ops::adopt_roi_align(editor, index, &floats)
+        standard_ops::adopt_roi_align(editor, index, &types)
     });
 
     let scope = convolutions::Scope::choose(&editor, Level::new());
@@ -87,7 +87,8 @@ pub fn optimize(model: &mut Model) -> Optimized {
     run(&mut editor, "a residual Add is folded in", &folding::fold_residual);
     run(&mut editor, "an activation is folded in", &folding::fold_activation);
     run(&mut editor, "an output that nothing reads is not computed", &unread_outputs::drop_unread);
-    apply(&mut editor, &convolutions::pack);
+    let packed = RefCell::default();
+    apply(&mut editor, &|editor, index| convolutions::pack(editor, index, &mut packed.borrow_mut()));
 
     if !rewrites.is_empty() {
         model.graph = Some(editor.finish()).into();

@@ -30,11 +30,12 @@ impl Shapes {
                 Extent::Fixed(size) => Size::fixed(size as i64),
                 _ => Size::axis(input.name(), axis),
             };
-            let shape = input.dims().map(|dims| dims.into_iter().enumerate().map(size).collect());
+            let dims = input.dims().filter(|dims| dims.len() <= MAX_RANK);
+            let shape = dims.map(|dims| dims.into_iter().enumerate().map(size).collect());
             known.shapes.extend(shape.map(|shape| (input.name().to_owned(), shape)));
         }
         let is_short = |sizes: &Vec<Size>| sizes.len() <= MAX_RANK;
-        for node in editor.nodes() {
+        for node in editor.indices().filter_map(|index| editor.node(index)) {
             node.input.iter().for_each(|input| known.note_constant(editor, input));
             for (position, output) in node.output.iter().enumerate() {
                 let content = known.content_of(editor, node).filter(is_short);
@@ -63,7 +64,7 @@ impl Shapes {
     }
 
     fn note_constant(&mut self, editor: &Editor, value: &str) {
-        let Some(tensor) = editor.constant_tensor(value) else { return };
+        let Some(tensor) = editor.constant_tensor(value).filter(|t| t.dims.len() <= MAX_RANK) else { return };
         let fixed = |numbers: &[i64]| numbers.iter().copied().map(Size::fixed).collect();
         self.shapes.insert(value.to_owned(), fixed(&tensor.dims));
         let content = constant_ints(editor, value).filter(|numbers| numbers.len() <= MAX_RANK);
@@ -102,7 +103,7 @@ impl Shapes {
             "Concat" if node.input.iter().any(|part| self.contents.contains_key(part)) => {
                 let part = |part: &String| {
                     let is_single = editor.producer(part).is_some_and(|node| node.is("Unsqueeze"));
-                    let unknown = is_single.then(|| vec![Unknown::Content(part.clone()).into()]);
+                    let unknown = is_single.then(|| vec![Unknown::Content(part.as_str().into()).into()]);
                     self.contents.get(part).cloned().or(unknown)
                 };
                 Some(node.input.iter().map(part).collect::<Option<Vec<_>>>()?.concat())
@@ -127,7 +128,7 @@ impl Shapes {
                 (_, Some(size)) => size.clone(),
                 ([Some(left), Some(right)], _) if left == right || *right == one => left.clone(),
                 ([Some(left), Some(right)], _) if *left == one => right.clone(),
-                _ => Unknown::AxisFromEnd(output.to_owned(), back).into(),
+                _ => Unknown::AxisFromEnd(output.into(), back).into(),
             }
         };
         let rank = operands[0].0.len().max(operands[1].0.len());

@@ -1,12 +1,14 @@
 //! Sizes that are known only as products of other sizes.
 
+use std::rc::Rc;
+
 /// Something that a graph's inputs decide.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub enum Unknown {
-    Axis(String, usize),
-    AxisFromEnd(String, usize),
+    Axis(Rc<str>, usize),
+    AxisFromEnd(Rc<str>, usize),
     /// The content of a tensor that has one element.
-    Content(String),
+    Content(Rc<str>),
 }
 
 /// A number times some unknowns. Two that are equal are equal in every run.
@@ -23,7 +25,7 @@ impl Size {
     }
 
     pub fn axis(value: &str, axis: usize) -> Self {
-        Unknown::Axis(value.to_owned(), axis).into()
+        Unknown::Axis(value.into(), axis).into()
     }
 
     pub fn number(&self) -> Option<i64> {

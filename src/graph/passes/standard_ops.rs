@@ -2,8 +2,8 @@
 
 use super::Editor;
 use super::folding::{DEFORM_V2, FUSED_DEFORM};
-use super::types::Floats;
 use crate::graph::onnx::Node;
+use crate::graph::types::Scope;
 use crate::graph::{DOMAIN, declaration_of};
 use crate::ops::Attributes;
 use crate::tensor::{DType, HostTensor};
@@ -61,18 +61,19 @@ pub fn linear_sampler(editor: &Editor, node: &Node) -> Option<Node> {
     accepted(ours.with_int("align_corners", attributes.int("align_corners", Some(0)).ok()?))
 }
 
-pub fn adopt_grid_sample(editor: &mut Editor, index: usize, floats: &Floats) -> Option<()> {
+pub fn adopt_grid_sample(editor: &mut Editor, index: usize, types: &Scope) -> Option<()> {
     let ours = linear_sampler(editor, editor.node(index)?)?;
-    ours.input.iter().all(|input| floats.has(editor, input)).then(|| editor.put(index, ours))
+    ours.input.iter().all(|input| types.is_f32(input)).then(|| editor.put(index, ours))
 }
 
 /// ORT's "max" takes the largest weighted corner, and ours the largest sample, so only "avg" moves.
-pub fn adopt_roi_align(editor: &mut Editor, index: usize, floats: &Floats) -> Option<()> {
+pub fn adopt_roi_align(editor: &mut Editor, index: usize, types: &Scope) -> Option<()> {
     let node = editor.node(index).filter(|node| node.is("RoiAlign") && editor.opset >= 10)?.clone();
     let [features, boxes, images] = &node.input[..] else { return None };
     let attributes = Attributes(&|name| node.get(name));
-    let is_f32 = floats.has(editor, features) || floats.has(editor, boxes);
-    (is_f32 && attributes.text("mode", Some("avg")).ok()? == "avg").then_some(())?;
+    let is_f32 = types.is_f32(features) || types.is_f32(boxes);
+    (is_f32 && !node.input.contains(&String::new()) && attributes.text("mode", Some("avg")).ok()? == "avg")
+        .then_some(())?;
     let default = if editor.opset >= 16 { "half_pixel" } else { "output_half_pixel" };
     let aligned = match attributes.text("coordinate_transformation_mode", Some(default)).ok()?.as_str() {
         "output_half_pixel" => 0,

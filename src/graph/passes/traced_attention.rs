@@ -9,8 +9,8 @@ use super::integers::{evaluate, int_attribute, is_scalar, listed_ints};
 use super::shapes::Shapes;
 use super::size::Size;
 use super::standard_ops::{linear_sampler, stand_in};
-use super::types::Floats;
 use crate::graph::onnx::Node;
+use crate::graph::types::Scope;
 use crate::tensor::HostTensor;
 
 /// Swaps the queries and the heads.
@@ -47,11 +47,11 @@ struct Level<'a> {
     grid: &'a str,
 }
 
-pub fn fuse(editor: &mut Editor, index: usize, floats: &Floats, shapes: &OnceCell<Shapes>) -> Option<()> {
+pub fn fuse(editor: &mut Editor, index: usize, types: &Scope, shapes: &OnceCell<Shapes>) -> Option<()> {
     let last = editor.node(index).filter(|node| node.output.len() == 1)?;
     let chain = Chain::ending_in(editor, &last.output[0])?;
-    let Level { value, locations, .. } = chain.levels[0];
-    (floats.has(editor, value) && chain.cuts_in_order(editor)).then_some(())?;
+    let Level { value, locations, .. } = *chain.levels.first()?;
+    (types.is_f32(value) && chain.cuts_in_order(editor)).then_some(())?;
     chain.check_shapes(shapes.get_or_init(|| Shapes::infer(editor)))?;
 
     let mut fused = stand_in(last, "MMCVMultiScaleDeformableAttention", &[value, locations, chain.weights]);
@@ -185,5 +185,5 @@ fn before_transpose<'a>(editor: &'a Editor, value: &str, order: &[i64]) -> Optio
 
 fn before_scalar<'a>(editor: &'a Editor, value: &str, op: &str, scalar: f32) -> Option<&'a str> {
     let [input, constant] = &made_by(editor, value, op)?.input[..] else { return None };
-    (is_scalar(editor, constant) && editor.floats(constant)?.values::<f32>() == [scalar]).then_some(input)
+    (is_scalar(editor, constant) && editor.floats(constant, 1)?.values::<f32>() == [scalar]).then_some(input)
 }

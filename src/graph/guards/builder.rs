@@ -1,0 +1,55 @@
+//! Writes the nodes of one guard.
+
+use crate::graph::nodes::label;
+use crate::graph::onnx::Node;
+use crate::graph::order::writes;
+use crate::graph::values::from_host;
+use crate::tensor::{DType, HostTensor};
+
+/// Each method adds nodes, and returns the last one's output.
+pub struct Guard {
+    /// One of the guarded node's outputs, which makes every new name unique.
+    output: String,
+    /// i32 or i64, the only integers that every ORT compares and multiplies.
+    integer: DType,
+    pub nodes: Vec<Node>,
+}
+
+impl Guard {
+    pub fn new(node: &Node, integer: DType) -> Self {
+        Self { output: writes(node).next().unwrap_or_default().to_owned(), integer, nodes: Vec::new() }
+    }
+
+    fn push(&mut self, node: Node) -> String {
+        let output = format!("{}/rustops_guard_{}", self.output, self.nodes.len());
+        self.nodes.push(Node { output: vec![output.clone()], ..node });
+        output
+    }
+
+    pub fn add(&mut self, op: &str, inputs: &[&str]) -> String {
+        self.push(Node::of("", op, inputs, &[]))
+    }
+
+    pub fn cast(&mut self, value: &str, dtype: DType) -> String {
+        self.push(Node::of("", "Cast", &[value], &[]).with_int("to", dtype as i64))
+    }
+
+    /// `shape` has one element.
+    pub fn constant(&mut self, shape: &[usize], number: i64) -> String {
+        let tensor =
+            HostTensor::from_bytes(self.integer, shape, &number.to_le_bytes()[..self.integer.size()]);
+        self.push(Node::constant("", from_host("", &tensor)))
+    }
+
+    pub fn equals(&mut self, value: &str, number: i64) -> String {
+        let constant = self.constant(&[], number);
+        self.add("Equal", &[value, &constant])
+    }
+
+    /// Ones, from a node that fails if any of `is_fatal` is true. ORT's error quotes its name.
+    pub fn ones_unless(&mut self, is_fatal: &str, fault: &str, node: &Node) -> String {
+        let (table, index) = (self.constant(&[1], 1), self.cast(is_fatal, DType::I32));
+        let name = format!("{fault} in {} node {} (output {})", node.op_type(), label(node), self.output);
+        self.push(Node { name: Some(name), ..Node::of("", "Gather", &[&table, &index], &[]) })
+    }
+}

@@ -1,0 +1,66 @@
+//! Keeps ORT's CPU kernels from the operands on which they end the process.
+//!
+//! A guard is made of standard ops, so that ORT can still fold it, and TensorRT take it over. It multiplies one of
+//! the node's inputs by the 1 in a table of one element, at an index that is out of range for such operands.
+
+mod builder;
+mod divisions;
+mod empty_inputs;
+
+use std::collections::HashMap;
+
+use super::limits::check_expansion;
+use super::nodes::for_each_body;
+use super::onnx::{Model, Node};
+use super::types;
+use crate::Result;
+use crate::tensor::DType;
+
+/// What a node's guard depends on, over all the calls of the function that it may be in.
+#[derive(Clone, Copy)]
+struct Risk {
+    /// Of the input that the guard multiplies.
+    dtype: Option<DType>,
+    is_safe: bool,
+}
+
+/// Returns whether a node needed a guard. Our nodes must have been claimed.
+///
+/// `cpu_release` is ORT's minor version, if its CPU kernels run the whole model. Divisions need a guard anyway,
+/// since the other providers leave sums on shapes to the CPU.
+pub fn add_guards(model: &mut Model, cpu_release: Option<u32>) -> Result<bool> {
+    // By each node's address, since names repeat from one body to the next.
+    let mut risks = HashMap::new();
+    types::infer(model, &mut |node, scope| {
+        let risk = divisions::risk(node, scope).or_else(|| empty_inputs::risk(node, scope, cpu_release?));
+        if let Some(own) = risk.filter(|_| node.output.iter().any(|name| !name.is_empty())) {
+            let all = risks.entry(&raw const *node).or_insert(own);
+            all.is_safe &= own.is_safe;
+            all.dtype = all.dtype.filter(|_| all.dtype == own.dtype);
+        }
+    });
+    risks.retain(|_, risk| !risk.is_safe && risk.dtype.is_some());
+    if risks.is_empty() {
+        return Ok(false);
+    }
+    // Inner bodies come first, so no node has moved by the time that it is looked up.
+    for_each_body(model, &mut |graph| {
+        let types: Vec<_> = graph.node.iter().map(|node| risks.remove(&&raw const *node)?.dtype).collect();
+        for (mut node, dtype) in std::mem::take(&mut graph.node).into_iter().zip(types) {
+            graph.node.extend(dtype.into_iter().flat_map(|dtype| guard(&mut node, dtype)));
+            graph.node.push(node);
+        }
+        Ok(())
+    })?;
+    check_expansion(model).map_err(|error| error.within("the model, with the nodes that guard it"))?;
+    Ok(true)
+}
+
+/// The nodes to put before `node`, which now reads from them.
+fn guard(node: &mut Node, dtype: DType) -> Vec<Node> {
+    if divisions::is_division(node) {
+        divisions::guard(node, dtype)
+    } else {
+        empty_inputs::guard(node, dtype)
+    }
+}
