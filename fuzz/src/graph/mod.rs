@@ -1,0 +1,90 @@
+//! A model file, through everything that loading does before ORT gets it.
+
+mod mutations;
+mod patterns;
+
+use std::collections::HashSet;
+
+use arbitrary::Unstructured;
+use protobuf::Message;
+use rustops::graph::nodes::all_nodes;
+use rustops::graph::onnx::{Graph, ValueInfo};
+use rustops::graph::order::writes;
+use rustops::graph::{self, Rewrite, Signature};
+
+pub fn check(data: &[u8]) {
+    if let Ok(file) = model_file(&mut Unstructured::new(data)) {
+        let _ = load(file);
+    }
+}
+
+/// Mostly a valid pattern with some changes to its structure, and now and then to its bytes.
+fn model_file(source: &mut Unstructured) -> arbitrary::Result<Vec<u8>> {
+    let Some(pattern) = patterns::ALL.get(source.choose_index(patterns::ALL.len() + 1)?) else {
+        return Ok(source.bytes(source.len())?.to_vec());
+    };
+    let mut model = pattern();
+    for _ in 0..source.int_in_range(0..=12)? {
+        mutations::mutate(&mut model, source)?;
+    }
+    let mut file = model.write_to_bytes().expect("a small model");
+    for _ in 0..source.int_in_range(0..=15u8)?.saturating_sub(12) {
+        let at = source.choose_index(file.len())?;
+        file[at] = source.arbitrary()?;
+    }
+    Ok(file)
+}
+
+fn load(file: Vec<u8>) -> rustops::Result<Vec<Rewrite>> {
+    let original = graph::parse(&file.into())?;
+    Signature::of(&original).batching_obstacle();
+    graph::refuse_private_ops(&original)?;
+    let mut model = original.clone();
+    // `rustops inspect` also shows the passes what is not valid.
+    let is_valid = graph::validate(&mut model).is_ok();
+    graph::claim(&mut model)?;
+    let rewrites = graph::optimize(&mut model).rewrites;
+    graph::add_guards(&mut model, Some(19))?;
+    graph::has_static_output_shapes(&model);
+
+    assert_eq!(model.graph.output, original.graph.output);
+    // The names that loading makes up have "rustops" in them.
+    let takes_our_names =
+        all_nodes(&original).into_iter().flat_map(writes).any(|name| name.contains("rustops"));
+    if is_valid && !takes_our_names && is_well_formed(&original.graph, &HashSet::new()) {
+        assert!(is_well_formed(&model.graph, &HashSet::new()), "{:?}", model.graph.node);
+        let required =
+            |model| Vec::from_iter(Signature::of(model).required_inputs().map(|input| input.name.clone()));
+        assert_eq!(required(&model), required(&original));
+        graph::validate(&mut model).expect("every constant keeps its data");
+    }
+    Ok(rewrites)
+}
+
+/// Whether each value is made once, and before it is read.
+fn is_well_formed<'a>(graph: &'a Graph, outer: &HashSet<&'a str>) -> bool {
+    let mut known = outer.clone();
+    if !graph.initializer.iter().all(|tensor| known.insert(tensor.name())) {
+        return false;
+    }
+    known.extend(graph.input.iter().map(ValueInfo::name));
+    let nodes_fit = graph.node.iter().all(|node| {
+        node.input.iter().all(|name| name.is_empty() || known.contains(name.as_str()))
+            && node.subgraphs().all(|inner| is_well_formed(inner, &known))
+            && writes(node).all(|name| known.insert(name))
+    });
+    nodes_fit && !known.contains("") && graph.output.iter().all(|output| known.contains(output.name()))
+}
+
+#[test]
+fn the_patterns_are_well_formed_and_fire_every_pass() {
+    let mut fired = HashSet::new();
+    for pattern in patterns::ALL {
+        assert!(is_well_formed(&pattern().graph, &HashSet::new()));
+        let rewrites = load(pattern().write_to_bytes().unwrap()).unwrap();
+        fired.extend(rewrites.into_iter().map(|rewrite| rewrite.description));
+    }
+    // Four passes need a CPU on which plain convolutions are taken over.
+    let takes_convolutions = fired.iter().any(|description| description.starts_with("Conv runs"));
+    assert_eq!(fired.len(), if takes_convolutions { 12 } else { 8 }, "{fired:#?}");
+}
