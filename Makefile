@@ -58,8 +58,11 @@ fuzz: toolchain
 	    -artifact_prefix=target/fuzz/$$target- -max_total_time=$(SECONDS) -timeout=10 -print_final_stats=1 $(ARGS) || exit; \
 	done
 
-sanitize: toolchain
-	$(call ASAN) cargo test --locked --tests $(ARGS)
+# At each switch between the CUDA simulator's stacks, the sanitizer would clear up to 64 MiB of its records.
+# With larger thread stacks it sees that the span is no stack, warns once, and leaves them.
+# Libraries stay loaded on purpose, which it would call leaks, and one test expects its child to die of SIGSEGV.
+sanitize: dist
+	$(call ASAN) RUST_MIN_STACK=134217728 ASAN_OPTIONS=detect_leaks=0:handle_segv=0 cargo test --locked --tests $(ARGS)
 
 gpu-check: dist .deps/triton/.done .deps/peers/.done
 	$(BIN)/python -m gpu_check $(ARGS)
