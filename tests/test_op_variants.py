@@ -7,7 +7,6 @@ import sys
 from dataclasses import replace
 
 import numpy as np
-import onnxruntime
 import pytest
 
 from harness import paths, recorded, sessions, tool
@@ -64,11 +63,9 @@ def test_it_runs(op, dtype):
 
 
 def test_on_the_oldest_release():
-    if os.environ.get("PYTHONPATH") == str(tool.OLDEST_ORT_PACKAGE):
-        assert onnxruntime.__version__ == "1.19.2"
-        return
-    environment = {**os.environ, "PYTHONPATH": str(tool.OLDEST_ORT_PACKAGE)}
-    run = subprocess.run(
-        [sys.executable, "-m", "pytest", __file__], env=environment, capture_output=True, text=True
+    program = "import onnxruntime, pytest; assert onnxruntime.__version__ == '1.19.2'; exit(pytest.main())"
+    subprocess.run(
+        [sys.executable, "-c", program, f"{__file__}::test_it_runs"],
+        env={**os.environ, "PYTHONPATH": str(tool.OLDEST_ORT_PACKAGE)},
+        check=True,
     )
-    assert run.returncode == 0, run.stdout + run.stderr
