@@ -21,7 +21,7 @@ COVERAGE = -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,l
 TARGETS = strings config ops graph
 SECONDS = 600
 
-.PHONY: dist demo serve test lint bench fuzz sanitize gpu-check licenses packages image release-check toolchain clean
+.PHONY: dist demo serve test lint bench soak fuzz sanitize gpu-check licenses packages image release-check toolchain clean
 
 dist: toolchain
 	cargo build --release --locked --workspace --exclude rustops-fuzz
@@ -50,6 +50,10 @@ lint: toolchain
 bench: dist .deps/triton/.done .deps/peers/.done .deps/hub/.done .deps/oracles/.done
 	.deps/oracles/bin/python -m benches $(ARGS)
 	cargo bench --locked --bench instruction_sets
+
+soak: dist .deps/triton/.done
+	cargo build --locked --example user_ops
+	$(BIN)/python -m soak $(ARGS)
 
 fuzz: toolchain
 	$(call ASAN,$(COVERAGE)) NVCC= cargo build --locked --package rustops-fuzz --features libfuzzer

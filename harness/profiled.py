@@ -2,19 +2,14 @@
 
 import json
 import tempfile
-import time
 from collections import Counter
-from contextlib import suppress
 from pathlib import Path
 
 import onnx
 
 from harness.graphs import Tensors
 from harness.repository import parameters
-from harness.server import STOP_SECONDS, Server
-
-# Triton 2.51 can crash while it unloads a model that has several.
-ONE_INSTANCE = "instance_group { count: 1 kind: KIND_CPU }\n"
+from harness.server import Server
 
 
 def run_profiled(
@@ -22,14 +17,8 @@ def run_profiled(
 ) -> tuple[Tensors, Counter[str]]:
     """Loads, asks once and unloads. Returns the answer, and how often each op ran."""
     folder = Path(tempfile.mkdtemp(dir=server.folder))
-    server.load(name, model, ONE_INSTANCE + config + parameters(profile_file_prefix=folder / "profile"))
+    server.load(name, model, config + parameters(profile_file_prefix=folder / "profile"))
     answer = server.http.infer(name, inputs)
-    server.http.raw.unload_model(name)
-    # The profile is written when the model has gone, which is after the call returns.
-    deadline = time.monotonic() + STOP_SECONDS
-    while time.monotonic() < deadline:
-        with suppress(StopIteration, json.JSONDecodeError):
-            events = json.loads(next(folder.iterdir()).read_text())
-            return answer, Counter(e["args"]["op_name"] for e in events if e["name"].endswith("_kernel_time"))
-        time.sleep(0.002)
-    raise TimeoutError(f"{name} wrote no profile")
+    server.unload(name)
+    events = json.loads(next(folder.iterdir()).read_text())
+    return answer, Counter(e["args"]["op_name"] for e in events if e["name"].endswith("_kernel_time"))

@@ -1,5 +1,6 @@
 """Nodes of the sampling ops, with random inputs like those that models give them."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 import numpy as np
 import onnx
 
-from harness import graphs
+from harness import graphs, paths
 from harness.graphs import Array, Tensors
 
 Size = tuple[int, int]
@@ -27,6 +28,17 @@ class Node:
         dtype = next(self.inputs[name].dtype for name in MAIN_INPUTS if name in self.inputs)
         outputs = {"output": (dtype, self.output_rank)}
         return graphs.one_node(self.op, self.inputs, outputs, **self.attributes | options)
+
+
+def recorded_nodes() -> list[tuple[Node, Array]]:
+    """Small nodes, each with the output that PyTorch or mmcv gave."""
+    arrays = dict(np.load(paths.ORACLES / "sampling.npz"))
+
+    def read(case: dict[str, Any]) -> tuple[Node, Array]:
+        inputs, output = {name: arrays[key] for name, key in case["inputs"].items()}, arrays[case["output"]]
+        return Node(case["op"], inputs, case["attributes"], output.ndim), output
+
+    return [read(case) for case in json.loads(str(arrays["cases"]))]
 
 
 def uniform(low: float, high: float, *shape: int) -> Array:

@@ -1,6 +1,7 @@
 """A real tritonserver on loopback."""
 
 import os
+import resource
 import socket
 import subprocess
 import tempfile
@@ -9,6 +10,7 @@ from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, suppress
 from functools import partial
+from http.client import HTTPConnection
 from pathlib import Path
 from typing import Any, Self
 
@@ -90,10 +92,18 @@ class Server:
         self.http.raw.load_model(name)
         return name
 
-    def unload(self, name: str) -> None:
-        # Triton 2.51 can crash if a model with several instances goes just as it finishes a request.
+    def unload(self, name: str, client: Client | None = None) -> None:
+        """Returns once the model has gone. A thread other than the first brings its own client."""
+        raw = (client or self.http).raw
+        # Triton can crash if a model is unloaded in the moment after its load.
         time.sleep(0.05)
-        self.http.raw.unload_model(name)
+        finished, deadline = f"successfully unloaded '{name}'", time.monotonic() + STOP_SECONDS
+        before = self.log().count(finished)
+        raw.unload_model(name)
+        while self.log().count(finished) == before:
+            if time.monotonic() > deadline:
+                raise TimeoutError(f"{name} did not unload")
+            time.sleep(0.005)
 
     def together(self, calls: Sequence[Callable[[Client], Any]], protocol: str = "grpc") -> list[Any]:
         """Makes the calls at once, each with its own client. One that is refused gives its exception."""
@@ -118,6 +128,21 @@ class Server:
 
     def statistics(self, name: str) -> dict[str, Any]:
         return dict(self.http.raw.get_inference_statistics(name)["model_stats"][0])
+
+    def metric(self, name: str, model: str) -> float:
+        with closing(HTTPConnection("127.0.0.1", self.ports["metrics"])) as connection:
+            connection.request("GET", "/metrics")
+            text = connection.getresponse().read().decode()
+        return float(text.split(f'nv_inference_{name}{{model="{model}",version="1"}}')[1].split()[0])
+
+    def settled_memory(self) -> float:
+        """Resident MiB, once models that are on their way out have gone."""
+        time.sleep(0.5)
+        return self.status("VmRSS") / 1024
+
+    def cap_memory(self, mebibytes: int) -> None:
+        """From now on, the system refuses the server more writable memory than this."""
+        resource.prlimit(self.process.pid, resource.RLIMIT_DATA, (mebibytes << 20, resource.RLIM_INFINITY))
 
     def log(self) -> str:
         return (self.folder / "log").read_text(errors="replace")

@@ -8,8 +8,7 @@ from onnx import numpy_helper
 
 from harness import graphs, paths, recorded, sessions
 
-ORACLES = paths.ROOT / "tests/oracles"
-CASES = recorded.load(ORACLES / "detection.npz") | recorded.load(ORACLES / "tensor.npz")
+CASES = recorded.load(paths.ORACLES / "detection.npz") | recorded.load(paths.ORACLES / "tensor.npz")
 COUNTS_ITS_ROWS = {"NMSRotated", "NMSMatch", "NonMaxSuppression", "SoftNonMaxSuppression"}
 
 

@@ -1,24 +1,14 @@
 """Holds the sampling ops, loaded into ONNX Runtime, to outputs of PyTorch and mmcv."""
 
-import json
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 import pytest
 
 from harness import paths, sessions
-from harness.sampling import Node
+from harness.sampling import recorded_nodes
 
-ARRAYS = dict(np.load(Path(__file__).parent / "oracles/sampling.npz"))
-
-
-def read(case):
-    inputs, output = {name: ARRAYS[key] for name, key in case["inputs"].items()}, ARRAYS[case["output"]]
-    return Node(case["op"], inputs, case["attributes"], output.ndim), output
-
-
-CASES = [read(case) for case in json.loads(str(ARRAYS["cases"]))]
+CASES = recorded_nodes()
 ONE_OF_EACH = {node.op: (node, output) for node, output in CASES}
 
 

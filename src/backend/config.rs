@@ -23,6 +23,7 @@ pub struct Config {
     pub optimization: Optimization,
     pub model_operations: ModelOperations,
     pub response_cache: Switch,
+    pub model_warmup: Vec<Sample>,
 }
 
 impl Config {
@@ -98,7 +99,7 @@ pub struct BatchInput {
     pub source_input: [String; 1],
 }
 
-#[derive(Clone, Copy, Debug, Deserialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
 pub enum BatchInputKind {
     #[serde(rename = "BATCH_ELEMENT_COUNT")]
     ElementCount,
@@ -161,6 +162,33 @@ pub struct State {
     pub output_name: String,
     pub data_type: String,
     pub dims: Dims,
+    pub initial_state: Vec<serde::de::IgnoredAny>,
+}
+
+/// An entry of `model_warmup`.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct Sample {
+    pub name: String,
+    pub batch_size: u32,
+    pub inputs: BTreeMap<String, SampleInput>,
+    count: u32,
+}
+
+impl Sample {
+    pub fn runs(&self) -> u32 {
+        if self.batch_size == 0 { 0 } else { self.count.max(1) }
+    }
+}
+
+/// It is all zeros, unless it is random or from a file.
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct SampleInput {
+    pub data_type: String,
+    pub dims: Dims,
+    pub random_data: Option<bool>,
+    pub input_data_file: Option<String>,
 }
 
 #[derive(Debug, Default, Deserialize)]

@@ -11,8 +11,10 @@ use crate::{Error, Result, bail, ensure};
 
 pub struct Contract {
     pub is_batched: bool,
-    /// A sequence's place in its batch is fixed, so such a batch is never thinned out or run again.
+    /// A step of a sequence is run even if it was cancelled, since the next may rely on it.
     pub is_sequence: bool,
+    /// A user's op may keep a state for each row of a sequence batch, which must then not be run in parts.
+    pub keeps_rows: bool,
     pub feeds: Vec<Feed>,
     pub derived: Vec<Derived>,
     pub fetches: Vec<Fetch>,
@@ -28,6 +30,8 @@ pub struct Feed {
     pub optional: bool,
     /// Triton gives a string correlation id in a buffer of the longest that it allows.
     pub is_padded: bool,
+    /// A state with no initial value, which Triton starts with whatever its memory held before.
+    pub starts_unset: bool,
 }
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -57,6 +61,8 @@ pub struct Fetch {
     /// Triton will apply a `reshape`, and relies on `dims` holding.
     pub is_reshaped: bool,
     pub is_state: bool,
+    /// The graph's input of the same name. ORT then hands that back, and writes no memory that it was given.
+    pub is_input: bool,
     /// The feed whose shape says how much of a flat output each request gets.
     pub scatter_source: Option<usize>,
 }
@@ -73,7 +79,8 @@ impl Contract {
             });
         }
         for state in config.states() {
-            feeds.push(checker.feed(&state.input_name, &state.data_type, &state.dims.0)?);
+            let feed = checker.feed(&state.input_name, &state.data_type, &state.dims.0)?;
+            feeds.push(Feed { starts_unset: state.initial_state.is_empty(), ..feed });
         }
         let source = |name: &String| {
             let index = config.input.iter().position(|port| port.name == *name && !port.optional);
@@ -111,9 +118,11 @@ impl Contract {
         {
             fetches.push(checker.fetch(&state.output_name, &state.data_type, &state.dims.0, None)?);
         }
+        let is_sequence = config.sequence_batching.is_some();
         Ok(Self {
             is_batched: config.is_batched(),
-            is_sequence: config.sequence_batching.is_some(),
+            is_sequence,
+            keeps_rows: is_sequence && !config.model_operations.op_library_filename.is_empty(),
             feeds,
             derived,
             fetches,
@@ -155,6 +164,7 @@ impl Checker<'_> {
             layout: Layout::Ragged,
             optional: port.optional,
             is_padded: false,
+            starts_unset: false,
         })
     }
 
@@ -170,6 +180,7 @@ impl Checker<'_> {
             layout,
             optional: false,
             is_padded: false,
+            starts_unset: false,
         })
     }
 
@@ -191,6 +202,7 @@ impl Checker<'_> {
             dims: self.with_batch(dims),
             is_reshaped: false,
             is_state,
+            is_input: self.signature.inputs.iter().any(|input| input.name == name),
             scatter_source,
         })
     }

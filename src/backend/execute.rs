@@ -5,18 +5,27 @@ use super::instance::InstanceState;
 use super::job::Job;
 use super::scatter::Scatter;
 use crate::error::{Kind, guard};
-use crate::memory::Place;
-use crate::runtime::{Destination, Value};
-use crate::tensor::DType;
+use crate::memory::{Region, room};
+use crate::runtime::Value;
 use crate::triton::{Instance, Request, Timing, now};
 use crate::{Error, Result};
 
 impl InstanceState {
     pub fn execute(&mut self, instance: Instance, requests: Vec<Request>) {
         let mut started = now();
+        if self.warm_ups_left > 0 {
+            // The instance ran these samples as it loaded.
+            self.warm_ups_left -= 1;
+            return requests.into_iter().for_each(|request| request.finish(Ok(()), Timing::at(started)));
+        }
+        let hold = requests.first().and_then(|request| request.hold().ok());
         let mut batches: Vec<Vec<Job>> = Vec::new();
         for request in requests {
-            let job = Job::new(request, &self.contract, &self.host_policy);
+            let mut job = Job::new(request, &self.contract, &self.host_policy);
+            if self.contract.is_sequence {
+                let cleared = self.clear_unset_states(&job.request);
+                job.note(cleared);
+            }
             let Some(job) = self.admit(job, started) else { continue };
             match batches.iter_mut().find(|batch| batch[0].stacks_with(&job, &self.contract)) {
                 Some(batch) => batch.push(job),
@@ -27,6 +36,26 @@ impl InstanceState {
             self.answer(instance, batch, started);
             started = now();
         }
+        if let Some(hold) = hold {
+            self.holder.keep(instance, hold);
+        }
+    }
+
+    /// Zeroes a new sequence's states where they lie, so that they are clean even if this request fails.
+    fn clear_unset_states(&mut self, request: &Request) -> Result<()> {
+        if !request.starts_sequence()? {
+            return Ok(());
+        }
+        for feed in self.contract.feeds.iter().filter(|feed| feed.starts_unset) {
+            for piece in
+                request.input(&feed.name, &self.host_policy)?.into_iter().flat_map(|state| state.pieces)
+            {
+                let zeros = room::zeros(piece.len)?;
+                // SAFETY: the state is this sequence's alone, and the copy is waited for.
+                unsafe { self.mover.copy(piece, Region::of(&zeros)) }.and(self.mover.wait())?;
+            }
+        }
+        Ok(())
     }
 
     /// Answers a job that is not worth running, and returns any other.
@@ -48,7 +77,9 @@ impl InstanceState {
         timing.ended = now();
         drop(outputs);
 
-        if result.is_err() && jobs.len() > 1 && !self.contract.is_sequence {
+        // A new state may lie where the old one did.
+        let can_repeat = !self.contract.keeps_rows && jobs.iter().all(|job| job.states.is_empty());
+        if result.is_err() && jobs.len() > 1 && can_repeat {
             // One bad request must not take its neighbours with it.
             for job in jobs {
                 if let Some(job) = self.admit(job, started) {
@@ -70,7 +101,7 @@ impl InstanceState {
 
     /// Leaves the run's values in `outputs`, and on a GPU leaves their copies queued.
     fn run(&mut self, jobs: &mut [Job], outputs: &mut Vec<Value>, timing: &mut Timing) -> Result<()> {
-        let Self { contract, runner, staging, mover, shapes, output_place, .. } = self;
+        let Self { contract, runner, staging, mover, shapes, output_place, arena, .. } = self;
         let scatters: Vec<_> = (contract.fetches.iter().enumerate())
             .filter(|&(index, fetch)| fetch.is_state || jobs.iter().any(|job| job.outputs[index].is_wanted))
             .map(|(index, fetch)| Scatter { contract, fetch, index, preferred: *output_place })
@@ -89,18 +120,16 @@ impl InstanceState {
             None => Ok(None),
         };
         let direct: Vec<_> = scatters.iter().map(direct).collect::<Result<_>>()?;
-        let destinations = scatters.iter().zip(&direct).map(|(Scatter { fetch, .. }, direct)| {
-            let place = if fetch.dtype == DType::String { Place::Host } else { place };
-            (&*fetch.name, direct.as_ref().map_or(Destination::Anywhere(place), Destination::Into))
-        });
-        let destinations: Vec<_> = destinations.collect();
+        let destinations = scatters.iter().zip(&direct);
+        let destinations: Vec<_> =
+            destinations.map(|(scatter, direct)| scatter.destination(place, direct.as_ref())).collect();
 
         mover.begin_run()?;
         timing.inputs_ready = now();
-        *outputs = runner.run(&inputs, &destinations)?;
-        if !has_static_shapes && jobs.len() > 1 {
-            // A kernel's fault shows only at the wait. Run singly, the jobs could then need other shapes than
-            // their responses already have. ORT has had to wait for such a graph's sizes anyway.
+        *outputs = super::within_limit(*arena, || runner.run(&inputs, &destinations))?;
+        if (!has_static_shapes && jobs.len() > 1) || scatters.iter().any(|scatter| scatter.fetch.is_state) {
+            // A kernel's fault shows only at the wait. By then a state could have been overwritten, or the jobs
+            // could need other shapes, when run singly, than their responses already have.
             mover.wait()?;
         }
         timing.computed = now();

@@ -1,11 +1,13 @@
 //! The server's `--backend-config=rustops,key=value` flags.
 
 use std::collections::BTreeMap;
+use std::num::NonZeroU32;
 use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
 use super::settings::Settings;
+use crate::memory::room;
 use crate::runtime::Pools;
 use crate::{Error, Result};
 
@@ -20,6 +22,8 @@ pub struct Flags {
     pub shares_threads: Option<bool>,
     pub default_max_batch_size: u32,
     pub tracks_gpu_memory: bool,
+    /// The bytes that CPU sessions may hold together.
+    pub memory_limit: usize,
 }
 
 impl Flags {
@@ -45,6 +49,11 @@ impl Flags {
             shares_threads: settings.flag("enable-global-threadpool")?,
             default_max_batch_size: settings.number("default-max-batch-size")?.unwrap_or(4),
             tracks_gpu_memory: settings.flag("triton-backend-memory-tracker")?.unwrap_or(false),
+            memory_limit: match settings.number::<NonZeroU32>("memory-limit-mib")? {
+                Some(mebibytes) => (mebibytes.get() as usize) << 20,
+                // The rest is for requests, responses and Triton itself.
+                None => room::total()? / 4 * 3,
+            },
         };
         // Triton passes its own settings along with ours.
         for key in ["auto-complete-config", "min-compute-capability"] {

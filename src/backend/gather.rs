@@ -7,17 +7,17 @@ use super::job::Job;
 use super::transfer::{Mover, Staging};
 use super::{batch_input, strings};
 use crate::Result;
-use crate::memory::{Place, Region};
+use crate::memory::{Place, Region, room};
 use crate::runtime::{Runner, Value};
 use crate::tensor::{DType, element_count};
 
 /// The values stay valid until the jobs are finished, or `staging` is used again.
-pub fn gather<'a>(
+pub fn gather<'a, R>(
     contract: &'a Contract,
     runner: &Runner,
     mover: &mut Mover,
     staging: &mut [Staging],
-    jobs: &mut [Job],
+    jobs: &mut [Job<R>],
 ) -> Result<Vec<(&'a CStr, Value)>> {
     let place = runner.session().options.place();
     let (for_feeds, for_derived) = staging.split_at_mut(contract.feeds.len());
@@ -54,7 +54,7 @@ pub fn gather<'a>(
     Ok(values)
 }
 
-fn batch_shape(contract: &Contract, feed: &Feed, index: usize, jobs: &[Job]) -> Result<Vec<usize>> {
+fn batch_shape<R>(contract: &Contract, feed: &Feed, index: usize, jobs: &[Job<R>]) -> Result<Vec<usize>> {
     let mut shape = jobs[0].shape(index).to_vec();
     match feed.layout {
         Layout::Scalar => shape.clear(),
@@ -68,13 +68,13 @@ fn batch_shape(contract: &Contract, feed: &Feed, index: usize, jobs: &[Job]) -> 
 }
 
 /// A job whose strings are malformed fails, and keeps its rows as empty strings.
-fn gather_strings(
+fn gather_strings<R>(
     feed: &Feed,
     index: usize,
     shape: &[usize],
     mover: &mut Mover,
     staging: &mut Staging,
-    jobs: &mut [Job],
+    jobs: &mut [Job<R>],
 ) -> Result<Value> {
     let pieces = jobs.iter().flat_map(|job| job.pieces(index));
     let is_on_host = pieces.clone().all(|piece| piece.place == Place::Host);
@@ -86,15 +86,13 @@ fn gather_strings(
         }
         if region.len == 0 { &[][..] } else { std::slice::from_raw_parts(region.address, region.len) }
     };
-    let mut elements = Vec::new();
+    let mut elements = room::with_capacity(element_count(shape)?)?;
     for job in jobs {
         let own;
         (own, bytes) = bytes.split_at(job.pieces(index).map(|piece| piece.len).sum());
         let count = element_count(job.shape(index))?;
         match strings::decode(own, count, feed.is_padded) {
             Ok(decoded) => elements.extend(decoded),
-            // Its shape is then no measure of its size, and could ask for any amount of memory.
-            Err(error) if count > own.len() => return Err(error),
             Err(error) => {
                 elements.resize(elements.len() + count, &[][..]);
                 job.note(Err(error.within(format!("input {:?}", feed.name))));

@@ -9,11 +9,12 @@ use super::contract::Contract;
 use super::model::ModelState;
 use super::scatter::ShapeMemo;
 use super::transfer::{Mover, Staging};
+use super::warm_up;
 use crate::Result;
 use crate::cuda::{Stream, device_info};
 use crate::memory::Place;
-use crate::runtime::Runner;
-use crate::triton::Instance;
+use crate::runtime::{Arena, Runner};
+use crate::triton::{Holder, Instance};
 
 pub struct InstanceState {
     pub contract: Contract,
@@ -25,6 +26,11 @@ pub struct InstanceState {
     pub host_policy: CString,
     /// Where we ask Triton to put outputs.
     pub output_place: Place,
+    /// If the session draws on it.
+    pub arena: Option<&'static Arena>,
+    pub holder: Arc<Holder>,
+    /// The batches of warm-up requests that Triton has yet to send.
+    pub warm_ups_left: u64,
 }
 
 impl InstanceState {
@@ -52,7 +58,7 @@ impl InstanceState {
         let device =
             stream.as_ref().map_or("the CPU".to_owned(), |stream| format!("GPU {}", stream.device()));
         info!("{}: instance {} runs on {device}, with {threads}", model.config.name, instance.name()?);
-        Ok(Self {
+        let mut state = Self {
             staging: (0..contract.feeds.len() + contract.derived.len()).map(|_| Staging::default()).collect(),
             contract,
             mover: Mover::new(stream),
@@ -60,7 +66,12 @@ impl InstanceState {
             host_policy: instance.host_policy()?,
             // The cache stores only host memory.
             output_place: if model.config.response_cache.enable { Place::Host } else { place },
+            arena: options.shares_arena.then_some(model.backend.arena),
+            holder: model.backend.holder.clone(),
+            warm_ups_left: warm_up::batch_count(&model.config),
             runner: Runner::new(session)?,
-        })
+        };
+        state.warm_up(&model.config, &model.version_folder.with_file_name("warmup"))?;
+        Ok(state)
     }
 }

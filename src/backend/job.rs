@@ -4,11 +4,16 @@ use std::ffi::CStr;
 
 use super::contract::{Contract, Layout};
 use crate::memory::Region;
+use crate::tensor::{DType, element_count};
 use crate::triton::{Input, Request, State};
 use crate::{Error, Result, bail, ensure};
 
-pub struct Job {
-    pub request: Request,
+/// The most elements that an empty input's other axes may describe. Kernels loop over them all the same.
+const MOST_HOLLOW_ELEMENTS: usize = i32::MAX as usize;
+
+/// A warm-up sample has `()` for its request.
+pub struct Job<R = Request> {
+    pub request: R,
     /// Its share of the batch axis, or 1 without batching.
     pub rows: usize,
     /// One for each feed. Only an optional one can be `None`.
@@ -31,23 +36,52 @@ pub struct Output {
 impl Job {
     /// A request that cannot be read comes back with its `failure` set, and must not be run.
     pub fn new(request: Request, contract: &Contract, host_policy: &CStr) -> Self {
-        let outputs = vec![Output::default(); contract.fetches.len()];
-        let mut job =
-            Self { request, rows: 1, inputs: Vec::new(), outputs, states: Vec::new(), failure: None };
-        job.failure = job.read(contract, host_policy).err();
+        let mut job = Self::empty(request, contract);
+        let read = job.read_inputs(contract, |request, name| request.input(name, host_policy));
+        job.failure = read.and_then(|()| job.read_outputs(contract)).err();
         job
     }
 
-    fn read(&mut self, contract: &Contract, host_policy: &CStr) -> Result<()> {
+    fn read_outputs(&mut self, contract: &Contract) -> Result<()> {
+        for name in self.request.requested_outputs()? {
+            let name = name?;
+            let Some(index) = contract.fetches.iter().position(|fetch| *fetch.name == *name) else {
+                bail!("the model has no output {name:?}");
+            };
+            self.outputs[index].is_wanted = true;
+        }
+        Ok(())
+    }
+}
+
+impl Job<()> {
+    pub fn sample(contract: &Contract, find: impl Fn(&CStr) -> Result<Option<Input>>) -> Result<Self> {
+        let mut job = Self::empty((), contract);
+        job.read_inputs(contract, |(), name| find(name)).map(|()| job)
+    }
+}
+
+impl<R> Job<R> {
+    fn empty(request: R, contract: &Contract) -> Self {
+        let outputs = vec![Output::default(); contract.fetches.len()];
+        Self { request, rows: 1, inputs: Vec::new(), outputs, states: Vec::new(), failure: None }
+    }
+
+    fn read_inputs(
+        &mut self,
+        contract: &Contract,
+        find: impl Fn(&R, &CStr) -> Result<Option<Input>>,
+    ) -> Result<()> {
         for feed in &contract.feeds {
-            let (input, name, rank) = (self.request.input(&feed.name, host_policy)?, &feed.name, feed.rank);
+            let (input, name, rank) = (find(&self.request, &feed.name)?, &feed.name, feed.rank);
             ensure!(input.is_some() || feed.optional, "input {name:?} is missing");
-            if let Some(Input { shape, .. }) = &input {
+            if let Some(input @ Input { shape, .. }) = &input {
                 // Triton strips the batch axis from a request that has no rows.
                 ensure!(
                     shape.len() == rank,
                     "input {name:?} has shape {shape:?}: it needs {rank} axes and a row"
                 );
+                check_size(input, feed.dtype).map_err(|error| error.within(format!("input {name:?}")))?;
                 if contract.is_batched {
                     let rows = if self.inputs.is_empty() { shape[0] } else { self.rows };
                     ensure!(shape[0] == rows, "input {name:?} has {} rows, not {rows}", shape[0]);
@@ -55,13 +89,6 @@ impl Job {
                 }
             }
             self.inputs.push(input);
-        }
-        for name in self.request.requested_outputs()? {
-            let name = name?;
-            let Some(index) = contract.fetches.iter().position(|fetch| *fetch.name == *name) else {
-                bail!("the model has no output {name:?}");
-            };
-            self.outputs[index].is_wanted = true;
         }
         Ok(())
     }
@@ -84,4 +111,18 @@ impl Job {
     pub fn note(&mut self, result: Result<()>) {
         self.failure = self.failure.take().or(result.err());
     }
+}
+
+/// Triton's own check wraps around for a huge shape, and does not cover states.
+fn check_size(Input { shape, pieces }: &Input, dtype: DType) -> Result<()> {
+    let (count, len) = (element_count(shape)?, pieces.iter().map(|piece| piece.len).sum::<usize>());
+    let needed = count * dtype.size();
+    let fits = if dtype == DType::String { count <= len / 4 } else { len == needed };
+    ensure!(fits, "{len} bytes do not hold {dtype} {shape:?}");
+    let hollow = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size.max(1)));
+    ensure!(
+        count > 0 || hollow <= MOST_HOLLOW_ELEMENTS,
+        "{shape:?} is empty, but its other axes are over the limit of {MOST_HOLLOW_ELEMENTS} elements"
+    );
+    Ok(())
 }

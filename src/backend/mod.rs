@@ -16,6 +16,9 @@ mod scatter;
 mod settings;
 pub mod strings;
 pub mod transfer;
+mod warm_up;
+
+use std::sync::Arc;
 
 use flags::Flags;
 use instance::InstanceState;
@@ -23,20 +26,34 @@ use model::ModelState;
 
 use crate::Result;
 use crate::error::guard;
-use crate::runtime::Runtime;
-use crate::triton::{self, Attributes, Backend, Instance, Model, Request, Stateful};
+use crate::memory::room::Mebibytes;
+use crate::runtime::{Arena, Runtime};
+use crate::triton::{self, Attributes, Backend, Holder, Instance, Model, Request, Stateful};
 
 #[derive(Clone)]
 struct BackendState {
     runtime: &'static Runtime,
+    arena: &'static Arena,
+    holder: Arc<Holder>,
     flags: Flags,
+}
+
+/// [`Arena::within_limit`], for a session that may not draw on the arena.
+fn within_limit<T>(arena: Option<&Arena>, mut work: impl FnMut() -> Result<T>) -> Result<T> {
+    match arena {
+        Some(arena) => arena.within_limit(work),
+        None => work(),
+    }
 }
 
 pub fn initialize(backend: Backend) -> Result<()> {
     triton::forward_logs();
     Backend::check_api_version()?;
     let flags = Flags::parse(&backend.config()?, &backend.folder()?)?;
-    backend.keep(BackendState { runtime: Runtime::start(&flags.libraries, flags.pools)?, flags })
+    let runtime = Runtime::start(&flags.libraries, flags.pools)?;
+    let arena = Arena::of(runtime, flags.memory_limit)?;
+    tracing::info!("CPU models share a memory limit of {}", Mebibytes(flags.memory_limit));
+    backend.keep(BackendState { runtime, arena, holder: Arc::new(Holder::start()?), flags })
 }
 
 /// The stock backend's defaults.
@@ -62,8 +79,11 @@ pub fn initialize_model(model: Model) -> Result<()> {
 /// # Safety
 /// No instance of the model is left.
 pub unsafe fn finalize_model(model: Model) -> Result<()> {
-    // SAFETY: `initialize_model` kept this type.
-    unsafe { model.discard::<ModelState>() }
+    // SAFETY: the initialisers kept these types, and the backend outlives its models.
+    unsafe {
+        model.discard::<ModelState>()?;
+        model.backend()?.state::<BackendState>()?.as_ref().arena.shrink()
+    }
 }
 
 pub fn initialize_instance(instance: Instance) -> Result<()> {

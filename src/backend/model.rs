@@ -18,7 +18,7 @@ pub struct ModelState {
     pub backend: BackendState,
     pub config: Config,
     parameters: Parameters,
-    version_folder: PathBuf,
+    pub version_folder: PathBuf,
     /// The file that auto-complete read, kept for the first session.
     unused_file: Mutex<Option<OnnxFile>>,
     cpu_session: Mutex<Weak<Session>>,
@@ -62,8 +62,10 @@ impl ModelState {
         if let Some(session) = shared.upgrade() {
             return Ok(session);
         }
+        let options = &self.parameters.session;
+        let load = || Session::load(self.backend.runtime, self.read(None)?, options.clone());
         let session =
-            Arc::new(Session::load(self.backend.runtime, self.read(None)?, self.parameters.session.clone())?);
+            Arc::new(super::within_limit(options.shares_arena.then_some(self.backend.arena), load)?);
         *shared = Arc::downgrade(&session);
         Ok(session)
     }
@@ -73,7 +75,7 @@ impl ModelState {
         let (major, minor) = device_info(stream.device())?.capability;
         let file = self.read(self.config.cc_model_filenames.get(&format!("{major}.{minor}")))?;
         let gpu = Some(accelerators::gpu(&self.config, self.parameters.cuda.clone(), stream)?);
-        let options = SessionOptions { gpu, ..self.parameters.session.clone() };
+        let options = SessionOptions { gpu, shares_arena: false, ..self.parameters.session.clone() };
         Ok(Arc::new(Session::load(self.backend.runtime, file, options)?))
     }
 }

@@ -2,10 +2,9 @@
 
 use super::config::Config;
 use super::settings::Settings;
-use crate::runtime::{Optimization, ProviderOptions, SessionOptions};
+use crate::runtime::{Optimization, ProviderOptions, SHRINKAGE, SessionOptions};
 use crate::{Result, ensure};
 
-const SHRINKAGE: &str = "memory.enable_memory_arena_shrinkage";
 const DEVICE_INITIALIZERS: &str = "session.use_device_allocator_for_initializers";
 
 pub struct Parameters {
@@ -40,6 +39,7 @@ impl Parameters {
             openvino: super::accelerators::wants_openvino(config)?,
             ..SessionOptions::default()
         };
+        session.shares_arena = session.memory_arena != Some(false);
         let asks_for_threads = session.parallel || session.intra_threads.is_some();
         session.own_threads = shares_threads.map_or(asks_for_threads, |shares| !shares);
         if let Some(arenas) = settings.parsed(SHRINKAGE, "a list such as cpu:0;gpu:0", arena_list)? {

@@ -9,7 +9,7 @@ use super::job::Job;
 use super::strings;
 use super::transfer::{Mover, is_usable};
 use crate::memory::{Place, Region};
-use crate::runtime::{Runner, Value};
+use crate::runtime::{Destination, Runner, Value};
 use crate::tensor::{DType, element_count};
 use crate::{Error, Result, ensure};
 
@@ -29,8 +29,14 @@ pub struct Scatter<'a> {
 }
 
 impl Scatter<'_> {
+    /// Where a session on `place` puts the output, unless it has a value to write [`direct`](Self::direct)ly.
+    pub fn destination<'v>(&self, place: Place, direct: Option<&'v Value>) -> (&CStr, Destination<'v>) {
+        let place = if self.fetch.dtype == DType::String { Place::Host } else { place };
+        (&self.fetch.name, direct.map_or(Destination::Anywhere(place), Destination::Into))
+    }
+
     /// Cuts an output of this shape among the jobs, or says why that would hand one client another's data.
-    pub fn shares(&self, shape: &[usize], jobs: &[Job]) -> Result<Vec<Share>> {
+    pub fn shares<R>(&self, shape: &[usize], jobs: &[Job<R>]) -> Result<Vec<Share>> {
         let name = &self.fetch.name;
         if self.fetch.scatter_source.is_none() && self.contract.is_batched {
             let rows: usize = jobs.iter().map(|job| job.rows).sum();
@@ -55,7 +61,7 @@ impl Scatter<'_> {
         Ok(shares)
     }
 
-    fn share_shape(&self, shape: &[usize], job: &Job) -> Result<Vec<usize>> {
+    fn share_shape<R>(&self, shape: &[usize], job: &Job<R>) -> Result<Vec<usize>> {
         let Fetch { name, dims, .. } = self.fetch;
         let configured = |source: &[usize]| {
             let size =
@@ -103,7 +109,7 @@ impl Scatter<'_> {
             };
             // SAFETY: as the caller promises, and `encoded` is pageable.
             let delivered = unsafe { self.deliver_share(job, &shape, data, mover) };
-            job.note(delivered);
+            job.note(delivered.map_err(|error| error.within(format!("output {:?}", self.fetch.name))));
         }
         Ok(())
     }
@@ -134,7 +140,7 @@ impl Scatter<'_> {
         match &job.outputs[self.index].allocated {
             Some((earlier, region)) if earlier == shape && region.len == len => Ok(*region),
             Some((earlier, _)) => {
-                Err(Error::internal(format!("output {name:?} changed from {earlier:?} to {shape:?}")))
+                Err(Error::internal(format!("its shape changed from {earlier:?} to {shape:?}")))
             }
             None => {
                 let preferred = if *dtype == DType::String { Place::Host } else { self.preferred };
@@ -154,7 +160,7 @@ impl Scatter<'_> {
         inputs: &[(&CStr, Value)],
         job: &mut Job,
     ) -> Result<Option<Value>> {
-        if !job.outputs[self.index].is_wanted {
+        if !job.outputs[self.index].is_wanted || self.fetch.is_input {
             return Ok(None);
         }
         let dtype = self.fetch.dtype;

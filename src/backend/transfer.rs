@@ -2,9 +2,9 @@
 
 use std::sync::Arc;
 
+use crate::Result;
 use crate::cuda::{Buffer, Stream};
-use crate::memory::{Place, Region};
-use crate::{Error, Result};
+use crate::memory::{Place, Region, room};
 
 /// ORT's CUDA kernels expect the alignment of its own allocations.
 const GPU_ALIGNMENT: usize = 256;
@@ -116,7 +116,7 @@ impl Mover {
     }
 }
 
-/// A buffer that only grows.
+/// A buffer that is reused from batch to batch.
 #[derive(Default)]
 pub struct Staging {
     /// Words, so that every element type is aligned.
@@ -125,18 +125,23 @@ pub struct Staging {
 }
 
 impl Staging {
+    /// One outsize batch must not hold its memory for good.
+    fn suits(capacity: usize, len: usize) -> bool {
+        const ALWAYS_KEPT: usize = 256 << 20;
+        len <= capacity && capacity <= ALWAYS_KEPT.max(4 * len)
+    }
+
     fn on_host(&mut self, len: usize) -> Result<Region> {
-        if self.host.capacity() < len.div_ceil(8) {
+        if !Self::suits(self.host.capacity() * 8, len) {
             self.host = Vec::new();
-            let reserved = self.host.try_reserve_exact(len.div_ceil(8));
-            reserved.map_err(|_| Error::unavailable(format!("out of memory for a batch of {len} bytes")))?;
+            self.host = room::with_capacity(len.div_ceil(8))?;
         }
         Ok(Region { address: self.host.as_mut_ptr().cast(), len, place: Place::Host })
     }
 
     fn on_gpu(&mut self, stream: &Stream, len: usize) -> Result<Region> {
-        // A buffer that is too small goes before its successor comes.
-        let buffer = match self.gpu.take().filter(|buffer| buffer.len() >= len) {
+        // The old buffer goes before its successor comes.
+        let buffer = match self.gpu.take().filter(|buffer| Self::suits(buffer.len(), len)) {
             Some(buffer) => buffer,
             None => Buffer::new(stream, len.max(1))?,
         };

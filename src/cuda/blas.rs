@@ -111,11 +111,10 @@ impl Blas {
             ))
         }
     }
-}
 
-impl Drop for Blas {
-    fn drop(&mut self) {
-        if let Some(handle) = self.0.get_mut() {
+    /// Destroys the handle, which still refers to the last stream that it was given.
+    pub fn release(&self) {
+        if let Some(handle) = self.0.lock().take() {
             // SAFETY: the handle is ours.
             unsafe { sys::cublasDestroy_v2(handle.0) };
         }
@@ -132,7 +131,8 @@ fn create() -> Result<Handle<sys::cublasContext>> {
         check(sys::cublasCreate_v2(&mut handle))?;
         // Otherwise the parts of a long f16 sum may be added in f16.
         let sums_in_f32 = sys::cublasMath_t::CUBLAS_MATH_DISALLOW_REDUCED_PRECISION_REDUCTION;
-        check(sys::cublasSetMathMode(handle, sums_in_f32))?;
+        check(sys::cublasSetMathMode(handle, sums_in_f32))
+            .inspect_err(|_| _ = sys::cublasDestroy_v2(handle))?;
     }
     Ok(Handle(handle))
 }

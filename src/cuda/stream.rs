@@ -85,6 +85,7 @@ impl Stream {
 impl Drop for Stream {
     fn drop(&mut self) {
         let _ = self.synchronize();
+        self.state.blas.release();
         OUR_STREAMS.write().remove(&self.raw.0.addr());
         // SAFETY: the stream is ours, and idle.
         let _ = unsafe { call!(cuStreamDestroy_v2(self.raw.0)) };

@@ -1,7 +1,10 @@
 //! The one ORT of this process, with its logger and thread pools.
 
+use std::ffi::c_char;
 use std::path::{Path, PathBuf};
+use std::ptr;
 use std::sync::Arc;
+use std::sync::atomic::{Ordering, fence};
 
 use libloading::os::unix::{RTLD_GLOBAL, RTLD_LOCAL};
 use ort::environment::{Environment, GlobalThreadPoolOptions};
@@ -107,11 +110,22 @@ impl Runtime {
 
 /// Recent releases report to Microsoft as they start, before their API can turn that off.
 fn disable_telemetry() {
-    const VARIABLE: &str = "ORT_DISABLE_TELEMETRY";
-    if std::env::var_os(VARIABLE).is_none() {
-        // SAFETY: this adds one variable, once. glibc does not free the process's first list of variables,
-        // so a thread that is reading it meanwhile is unharmed.
-        unsafe { std::env::set_var(VARIABLE, "1") };
+    unsafe extern "C" {
+        static mut environ: *const *const c_char;
+    }
+    if std::env::var_os("ORT_DISABLE_TELEMETRY").is_some() {
+        return;
+    }
+    // `setenv` may free the list of variables while another of Triton's threads is reading it. This frees nothing.
+    // SAFETY: both lists end with a null, and the new one lives for ever.
+    unsafe {
+        let old = environ;
+        let entries =
+            (0..).map_while(|index| old.wrapping_add(index).as_ref().filter(|entry| !entry.is_null()));
+        let new: Vec<_> =
+            entries.copied().chain([c"ORT_DISABLE_TELEMETRY=1".as_ptr(), ptr::null()]).collect();
+        fence(Ordering::Release);
+        environ = new.leak().as_ptr();
     }
 }
 

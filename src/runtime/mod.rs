@@ -2,6 +2,7 @@
 
 mod adapter;
 mod api;
+mod arena;
 mod environment;
 pub mod export;
 mod missing_ops;
@@ -12,6 +13,7 @@ mod session;
 pub mod shared_object;
 mod value;
 
+pub use arena::{Arena, SHRINKAGE};
 pub use environment::{Pools, Runtime};
 pub use missing_ops::OpUse;
 pub use options::{Gpu, Optimization, ProviderOptions, SessionOptions};

@@ -49,6 +49,8 @@ pub struct SessionOptions {
     pub intra_threads: Option<usize>,
     pub inter_threads: Option<usize>,
     pub memory_arena: Option<bool>,
+    /// Takes host memory from the [`Arena`](super::Arena), instead of an arena of its own.
+    pub shares_arena: bool,
     pub memory_pattern: Option<bool>,
     pub session_entries: Vec<(String, String)>,
     pub run_entries: Vec<(String, String)>,
@@ -100,6 +102,9 @@ impl SessionOptions {
         if self.memory_arena == Some(false) {
             // SAFETY: the builder's options are live.
             unsafe { call!(DisableCpuMemArena(builder.ptr_mut()))? };
+        }
+        if self.shares_arena {
+            builder = builder.with_env_allocators()?;
         }
         if let Some(prefix) = &self.profile {
             builder = builder.with_profiling(prefix)?;

@@ -6,9 +6,11 @@ use std::ptr;
 use ort::sys;
 
 use super::api::{Owned, call, describe, get, ort_type, signed};
-use crate::memory::{Place, Region};
+use crate::memory::{Place, Region, room};
 use crate::tensor::{DType, HostTensor, element_count};
 use crate::{Result, ensure};
+
+const CPP_STRING_BYTES: usize = 32;
 
 pub struct Value {
     pub(super) raw: Owned<sys::OrtValue>,
@@ -59,6 +61,8 @@ impl Value {
     /// A string tensor in host memory. Elements may hold any bytes.
     pub fn from_strings(shape: &[usize], elements: &[&[u8]]) -> Result<Self> {
         ensure!(elements.len() == element_count(shape)?, "{} strings do not fill {shape:?}", elements.len());
+        // ORT keeps each element as a C++ string, outside its arenas.
+        room::ensure_room(elements.iter().map(|bytes| CPP_STRING_BYTES + bytes.len()).sum())?;
         let (dims, element) = (signed(shape), ort_type(Some(DType::String)));
         // SAFETY: each element's buffer is resized to the bytes that are copied into it.
         unsafe {
@@ -80,21 +84,22 @@ impl Value {
 
     /// A string tensor's elements end to end, and the bounds between them, from 0 to the total length.
     pub fn strings(&self) -> Result<(Vec<u8>, Vec<usize>)> {
-        let mut bounds = vec![0; element_count(&self.shape)?];
+        let count = element_count(&self.shape)?;
+        let mut bounds = room::zeros(count + 1)?;
         // SAFETY: both buffers have the sizes that ORT asks for.
         let bytes = unsafe {
             let raw = self.raw.get();
-            let mut bytes = vec![0u8; get!(GetStringTensorDataLength(raw))?];
+            let mut bytes = room::zeros::<u8>(get!(GetStringTensorDataLength(raw))?)?;
             call!(GetStringTensorContent(
                 raw,
                 bytes.as_mut_ptr().cast(),
                 bytes.len(),
                 bounds.as_mut_ptr(),
-                bounds.len()
+                count
             ))?;
             bytes
         };
-        bounds.push(bytes.len());
+        bounds[count] = bytes.len();
         Ok((bytes, bounds))
     }
 

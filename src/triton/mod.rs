@@ -1,11 +1,13 @@
 //! Safe, owning wrappers over Triton's backend API.
 
 mod handles;
+mod hold;
 mod log;
 mod request;
 mod status;
 
 pub use handles::{Attributes, Backend, Instance, Model, Stateful};
+pub use hold::{Hold, Holder};
 pub use log::forward_logs;
 pub use request::{Input, Request, State, Timing, now};
 pub use status::{Status, status_of};

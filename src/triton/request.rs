@@ -7,8 +7,8 @@ use tracing::error;
 
 use super::status::{check, get, to_status};
 use super::sys::*;
-use super::{Instance, Status, type_code};
-use crate::memory::{Place, Region};
+use super::{Hold, Instance, Status, type_code};
+use crate::memory::{Place, Region, room};
 use crate::tensor::DType;
 use crate::{Error, Result};
 
@@ -83,6 +83,19 @@ impl Request {
     pub fn is_cancelled(&self) -> bool {
         // SAFETY: the request is ours.
         unsafe { get!(TRITONBACKEND_RequestIsCancelled(self.raw)) }.unwrap_or(false)
+    }
+
+    pub fn starts_sequence(&self) -> Result<bool> {
+        // SAFETY: the request is ours.
+        let flags = unsafe { get!(TRITONBACKEND_RequestFlags(self.raw)) }?;
+        Ok(flags & tritonserver_requestflag_enum_TRITONSERVER_REQUEST_FLAG_SEQUENCE_START != 0)
+    }
+
+    /// Keeps the request's model loaded.
+    pub fn hold(&self) -> Result<Hold> {
+        let mut factory = ptr::null_mut();
+        // SAFETY: the request is ours.
+        unsafe { check(TRITONBACKEND_ResponseFactoryNew(&mut factory, self.raw)) }.map(|()| Hold(factory))
     }
 
     /// `None` if the request does not bring it. Triton has checked its type against the configuration.
@@ -253,6 +266,8 @@ fn allocate(
     preferred: Place,
     request: impl FnOnce(&mut *mut c_void, &mut TRITONSERVER_MemoryType, &mut i64) -> Status,
 ) -> Result<Region> {
+    // Triton's gRPC allocator throws when it gets no memory, and nothing catches that.
+    room::ensure_room(len)?;
     let (mut kind, mut device) =
         if let Place::Gpu(device) = preferred { (GPU, device as i64) } else { (HOST, 0) };
     let mut address = ptr::null_mut();

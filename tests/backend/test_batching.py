@@ -10,17 +10,8 @@ from onnx.helper import make_node
 from tritonclient.utils import InferenceServerException
 
 from harness import graphs, repository
+from harness.faulty import TABLE, lookup
 from harness.graphs import value
-
-TABLE = np.arange(10, 20, dtype=np.float32)
-
-
-def lookup():
-    """Fails on an index out of range."""
-    node = make_node("Gather", ["table", "x"], ["y"])
-    return graphs.model(
-        [node], [value("x", ["n", "m"], np.int64)], [value("y", ["n", "m"])], {"table": TABLE}
-    )
 
 
 def test_requests_of_several_rows_get_their_own(server, protocol, name):

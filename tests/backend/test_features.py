@@ -13,7 +13,6 @@ from onnx.helper import make_node
 from harness import graphs, repository
 from harness.graphs import unary, value
 from harness.repository import port
-from harness.server import Server
 
 X = {"x": np.float32([[1, -2]])}
 
@@ -68,16 +67,6 @@ def test_warm_up(server, name, dtype, type_name, data):
     server.load(name, unary("Identity", ["n", 2000], dtype), config)
     x = np.full((1, 2000), b"s" if dtype is object else 2, dtype)
     assert_array_equal(server.http.infer(name, {"x": x})["y"], x)
-
-
-def test_a_failed_warm_up_fails_the_load(tmp_path):
-    """In a server of its own, since Triton 2.51 may then crash while it removes the instance."""
-    node = make_node("Gather", ["table", "x"], ["y"])
-    model = graphs.model([node], [value("x", [9], np.int64)], [value("y", [9])], {"table": np.float32([1])})
-    sample = 'inputs { key: "x" value { data_type: TYPE_INT64 dims: [9] random_data: true } }'
-    repository.add(tmp_path, "m", model, f'model_warmup {{ name: "w" batch_size: 1 {sample} }}')
-    with pytest.raises(RuntimeError, match=r"(?s)did not start.*out of data bounds"), Server(tmp_path):
-        pass
 
 
 def test_an_ensemble_with_a_cached_step(server, protocol, name):

@@ -2,7 +2,7 @@
 
 import numpy as np
 import pytest
-from onnx import TensorProto
+from onnx import TensorProto, numpy_helper
 from onnx.helper import make_node
 
 from harness import graphs
@@ -142,3 +142,39 @@ def test_warm_up_with_a_sequence(server, name):
     config = sequence_config("direct", control) + port("input", "x", "INT32", [1])
     server.load(name, model, config + f'model_warmup {{ name: "w" batch_size: 2 {sample} }}')
     assert play(name, 1, ints(5, 5))(server.http) == [[6], [5]]
+
+
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "direct { max_queue_delay_microseconds: 200000 minimum_slot_utilization: 0.75 }",
+        "oldest { max_candidate_sequences: 4 max_queue_delay_microseconds: 200000 preferred_batch_size: 3 }",
+    ],
+    ids=STRATEGIES,
+)
+def test_a_bad_step_fails_alone_and_every_state_stays_right(server, name, strategy):
+    model = accumulator()
+    model.graph.node[0].input[1] = "found"
+    model.graph.node.insert(0, make_node("Gather", ["table", "x"], ["found"]))
+    model.graph.initializer.append(numpy_helper.from_array(np.arange(10, dtype=np.int32), "table"))
+    server.load(name, model, f"{ONE_INSTANCE} sequence_batching {{ {strategy} {state([1], ZEROS)} }}")
+
+    def step(numbers, **flags):
+        def call(sequence, x):
+            return lambda client: client.infer(name, {"x": x}, sequence_id=sequence, **flags)["y"].item()
+
+        return server.together([call(*pair) for pair in enumerate(ints(*numbers), 1)])
+
+    assert step([1, 2, 3], sequence_start=True) == [1, 2, 3]
+    first, refusal, last = step([1, 99, 1])
+    assert (first, last) == (2, 4)
+    assert "out of data bounds" in refusal.message()
+    assert step([1, 1, 1], sequence_end=True) == [3, 3, 5]
+    assert 3 in [batch["batch_size"] for batch in server.statistics(name)["batch_stats"]]
+
+
+def test_a_state_with_no_initial_value_starts_as_zeros(server, name):
+    """Triton would hand over memory that earlier sequences had."""
+    server.load(name, accumulator(), sequence_config("direct", state([64], "")))
+    for sequence in range(1, 9):
+        assert play(name, sequence, ints(5, 5))(server.http) == [[5] * 64, [10] * 64]

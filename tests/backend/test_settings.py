@@ -9,6 +9,7 @@ import pytest
 from onnx.helper import make_node
 
 from harness import graphs
+from harness.faulty import inflater, inflating
 from harness.graphs import unary, value
 from harness.repository import parameters
 from harness.server import Server
@@ -76,15 +77,13 @@ def test_accelerators_on_a_cpu_instance(server, name, load_error):
 
 
 def test_shrinkage_returns_memory_after_a_burst():
-    nodes = [make_node("Expand", ["x", "size"], ["large"]), make_node("ReduceMax", ["large"], ["y"])]
-    model = graphs.model(nodes, [value("x", [1]), value("size", [1], np.int64)], [value("y", [1])])
     growth = {}
     with Server() as server:
-        for name, config in {"kept": "", "shrunk": parameters(**{SHRINKAGE: "cpu:0"})}.items():
-            server.load(name, model, config)
+        for name, config in {"shrunk": parameters(**{SHRINKAGE: "cpu:0"}), "kept": ""}.items():
+            server.load(name, inflater(), config)
             before = server.status("VmRSS")
             for size in (1, 50_000_000, 1):
-                server.http.infer(name, {"x": np.float32([1]), "size": np.array([size])})
+                server.http.infer(name, inflating(size))
             growth[name] = (server.status("VmRSS") - before) / 1024
     assert growth["kept"] > 150 and growth["shrunk"] < 20
 

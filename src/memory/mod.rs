@@ -1,5 +1,7 @@
 //! Bytes that someone else owns, on the host or on a GPU.
 
+pub mod room;
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {
     /// Pageable or pinned.

@@ -1,0 +1,31 @@
+"""Small graphs that a request can make fail, or make large."""
+
+import numpy as np
+import onnx
+from onnx.helper import make_node
+
+from harness import graphs
+from harness.graphs import value
+
+TABLE = np.arange(10, 20, dtype=np.float32)
+
+
+def lookup() -> onnx.ModelProto:
+    """y = TABLE[x], which fails on an index out of range."""
+    node = make_node("Gather", ["table", "x"], ["y"])
+    return graphs.model(
+        [node], [value("x", ["n", "m"], np.int64)], [value("y", ["n", "m"])], {"table": TABLE}
+    )
+
+
+def inflater(returns_all: bool = False) -> onnx.ModelProto:
+    """Repeats x `size` times, and returns all of that or only its largest value."""
+    nodes = [
+        make_node("Expand", ["x", "size"], ["y" if returns_all else "large"]),
+        *([] if returns_all else [make_node("ReduceMax", ["large"], ["y"])]),
+    ]
+    return graphs.model(nodes, [value("x", [1]), value("size", [1], np.int64)], [value("y", [None])])
+
+
+def inflating(count: int) -> graphs.Tensors:
+    return {"x": np.float32([7]), "size": np.array([count])}

@@ -1,0 +1,1 @@
+"""Long runs against a real Triton on loopback. `docs/reliability.md` has the figures."""

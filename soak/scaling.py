@@ -1,0 +1,90 @@
+"""Time and memory at a job's usual size and at ten times that, each in a new server under a memory cap."""
+
+import time
+from collections.abc import Callable
+
+import numpy as np
+import onnx
+
+from harness import graphs, sampling, small_network
+from harness.deform_conv import CONSTANTS, Layer
+from harness.detections import Scene, batched_attributes
+from harness.graphs import Tensors
+from harness.server import Server
+from soak.report import Report
+
+Job = tuple[onnx.ModelProto, Tensors]
+
+CAP_MIB = 6144
+# A job ten times as large leaves the caches, so half as much again is allowed.
+ALLOWED_RATIO = 15
+ONE_INSTANCE = "instance_group { count: 1 kind: KIND_CPU }"
+
+
+def network(area: int, images: int) -> Job:
+    image = sampling.features(images, 3, 736, 1280 * area)
+    return small_network.network(), {small_network.INPUT: image}
+
+
+def deformable(area: int, images: int) -> Job:
+    layer = Layer(128, 128, (92, 160 * area), images=images)
+    tensors = layer.tensors()
+    return layer.exported(tensors), graphs.feed(tensors, CONSTANTS)
+
+
+def pooling(boxes: int, area: int) -> Job:
+    rois = sampling.proposals(1000 * boxes, (800, 1344 * area))
+    node = sampling.pyramid(rois, (1, 256, 200, 336 * area), 7, sampling_ratio=0)
+    return node.model(), node.inputs
+
+
+def attention(area: int) -> Job:
+    node = sampling.deform_attention([(100 >> level, 168 * area >> level) for level in range(4)], (8, 32))
+    return node.model(), node.inputs
+
+
+def suppression(boxes: int, images: int, rotated: bool = False) -> Job:
+    scene = Scene(5000 * boxes, 80, 50 * boxes, images)
+    found, scores = scene.draw() if rotated else scene.upright()
+    inputs = {"boxes": found[:, :, None], "scores": scores}
+    outputs = {"dets": (np.float32, 3), "labels": (np.int32, 2)}
+    attributes = batched_attributes(80, 0.05, 0.5, 5000 * boxes, 100 * boxes)
+    op = "TRTBatchedRotatedNMS" if rotated else "TRTBatchedNMS"
+    return graphs.one_node(op, inputs, outputs, **attributes), inputs
+
+
+JOBS: dict[str, Callable[[int], Job]] = {
+    "A DCN network at 736 x 1280, by area": lambda times: network(times, 1),
+    "The network, by batch": lambda times: network(1, times),
+    "Deformable convolution, 128 x 92 x 160, by area": lambda times: deformable(times, 1),
+    "Deformable attention, 22,000 queries, by area": attention,
+    "RoIAlign of 1,000 boxes on 800 x 1344, by boxes": lambda times: pooling(times, 1),
+    "RoIAlign, by area": lambda times: pooling(1, times),
+    "NMS of 5,000 boxes in 80 classes, by boxes": lambda times: suppression(times, 1),
+    "NMS, by batch": lambda times: suppression(1, times),
+    "Rotated NMS, by boxes": lambda times: suppression(times, 1, rotated=True),
+}
+
+
+def measure(job: Job) -> tuple[float, float]:
+    """The best time in the backend, in ms, and the most that the requests added to the server, in MiB."""
+    model, inputs = job
+    with Server() as server:
+        server.cap_memory(CAP_MIB)
+        server.load("job", model, ONE_INSTANCE)
+        before, totals, deadline = server.status("VmRSS"), [0], time.monotonic() + 2
+        while len(totals) <= 3 or time.monotonic() < deadline:
+            server.http.infer("job", inputs)
+            phases = server.statistics("job")["inference_stats"]
+            totals.append(sum(phases[f"compute_{phase}"]["ns"] for phase in ("input", "infer", "output")))
+        return float(np.diff(totals).min()) / 1e6, (server.status("VmHWM") - before) / 1024
+
+
+def run(report: Report) -> None:
+    for title, job in JOBS.items():
+        (time_1, memory_1), (time_10, memory_10) = measure(job(1)), measure(job(10))
+        report.check(
+            f"{title}: {time_1:.1f} to {time_10:.1f} ms ({time_10 / time_1:.1f}x), "
+            f"{memory_1:.0f} to {memory_10:.0f} MiB ({memory_10 / memory_1:.1f}x)",
+            max(time_10 / time_1, memory_10 / memory_1) <= ALLOWED_RATIO,
+        )

@@ -1,0 +1,109 @@
+//! Runs `model_warmup` while an instance loads.
+//!
+//! Triton would do so afterwards, by sending requests, but it crashes when one of those fails.
+
+use std::ffi::CStr;
+use std::io::Read;
+use std::path::Path;
+
+use super::config::{Config, Port, Sample, SampleInput};
+use super::gather::gather;
+use super::instance::InstanceState;
+use super::job::Job;
+use super::scatter::Scatter;
+use crate::memory::{Place, Region, room};
+use crate::tensor::{DType, element_count};
+use crate::triton::{Input, type_name};
+use crate::{Error, Result, ensure};
+
+/// Triton sends a request for each row.
+const MOST_ROWS: u32 = 1 << 16;
+
+/// The number of batches that Triton sends an instance before any client's.
+pub fn batch_count(config: &Config) -> u64 {
+    config.model_warmup.iter().map(|sample| u64::from(sample.runs())).sum()
+}
+
+impl InstanceState {
+    /// `folder` holds the samples' files.
+    pub fn warm_up(&mut self, config: &Config, folder: &Path) -> Result<()> {
+        config.model_warmup.iter().filter(|sample| sample.runs() > 0).try_for_each(|sample| {
+            let result = self.run_sample(config, sample, folder);
+            result.map_err(|error| error.within(format!("failed to run warmup sample '{}'", sample.name)))
+        })
+    }
+
+    fn run_sample(&mut self, config: &Config, sample: &Sample, folder: &Path) -> Result<()> {
+        ensure!(sample.batch_size <= MOST_ROWS, "batch_size is over the limit of {MOST_ROWS}");
+        let tensor = |(name, input): (&String, &SampleInput)| {
+            let port = config.input.iter().find(|port| port.name == *name);
+            let shape = [&[1][..config.is_batched().into()], &graph_shape(input, port)?].concat();
+            Ok((shape, bytes(input, folder)?))
+        };
+        let named = |entry @ (name, _): (&String, _)| {
+            tensor(entry).map_err(|error: Error| error.within(format!("input '{name}'")))
+        };
+        let tensors: Vec<_> = sample.inputs.iter().map(named).collect::<Result<_>>()?;
+        let find = |name: &CStr| {
+            let found = sample.inputs.keys().zip(&tensors).find(|(own, _)| own.as_bytes() == name.to_bytes());
+            Ok(found
+                .map(|(_, (shape, bytes))| Input { shape: shape.clone(), pieces: vec![Region::of(bytes)] }))
+        };
+        let rows = if config.is_batched() { sample.batch_size } else { 1 };
+        let mut jobs: Vec<_> = (0..rows).map(|_| Job::sample(&self.contract, find)).collect::<Result<_>>()?;
+        (0..sample.runs()).try_for_each(|_| self.run_unanswered(&mut jobs))
+    }
+
+    fn run_unanswered(&mut self, jobs: &mut [Job<()>]) -> Result<()> {
+        let Self { contract, runner, staging, mover, arena, .. } = self;
+        let scatter = |(index, fetch)| Scatter { contract, fetch, index, preferred: Place::Host };
+        let scatters: Vec<_> = contract.fetches.iter().enumerate().map(scatter).collect();
+        let place = runner.session().options.place();
+        let destinations: Vec<_> = scatters.iter().map(|scatter| scatter.destination(place, None)).collect();
+        let outputs = gather(contract, runner, mover, staging, jobs).and_then(|inputs| {
+            mover.begin_run()?;
+            super::within_limit(*arena, || runner.run(&inputs, &destinations))
+        });
+        mover.wait()?;
+        for (scatter, value) in scatters.iter().zip(outputs?) {
+            scatter.shares(&value.shape, jobs)?;
+        }
+        jobs.iter_mut().find_map(|job| job.failure.take()).map_or(Ok(()), Err)
+    }
+}
+
+fn sizes(dims: &[i64]) -> Result<Vec<usize>> {
+    let sizes: Result<_, _> = dims.iter().map(|&size| usize::try_from(size)).collect();
+    sizes.map_err(|_| Error::invalid(format!("dims {dims:?} leave a size open")))
+}
+
+/// A `reshape` takes its open sizes, in order, from those that the port leaves open.
+fn graph_shape(input: &SampleInput, port: Option<&Port>) -> Result<Vec<usize>> {
+    let Some(port) = port.filter(|port| port.reshape.is_some()) else { return sizes(&input.dims.0) };
+    let mut open = port.dims.0.iter().zip(&input.dims.0).filter(|(size, _)| **size == -1).map(|pair| *pair.1);
+    let fill = |&size: &i64| if size == -1 { open.next().unwrap_or(size) } else { size };
+    sizes(&port.graph_dims().iter().map(fill).collect::<Vec<_>>())
+}
+
+fn bytes(input: &SampleInput, folder: &Path) -> Result<Vec<u8>> {
+    let dtype = DType::ALL.into_iter().find(|&dtype| type_name(dtype) == input.data_type);
+    let dtype = dtype.ok_or_else(|| Error::invalid("it has no data_type"))?;
+    let is_text = dtype == DType::String;
+    // An empty string is four zeros.
+    let size = if is_text { 4 } else { dtype.size() };
+    let mut bytes = room::zeros(element_count(&sizes(&input.dims.0)?)? * size)?;
+    if let Some(name) = &input.input_data_file {
+        let path = folder.join(name);
+        let read = match is_text {
+            true => std::fs::read(&path).map(|whole| bytes = whole),
+            false => std::fs::File::open(&path).and_then(|mut file| file.read_exact(&mut bytes)),
+        };
+        let wanted = bytes.len();
+        read.map_err(|error| {
+            Error::invalid(format!("cannot read {wanted} bytes from {}: {error}", path.display()))
+        })?;
+    } else if input.random_data.is_some() && !is_text {
+        fastrand::Rng::with_seed(0).fill(&mut bytes);
+    }
+    Ok(bytes)
+}
