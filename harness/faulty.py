@@ -29,3 +29,16 @@ def inflater(returns_all: bool = False) -> onnx.ModelProto:
 
 def inflating(count: int) -> graphs.Tensors:
     return {"x": np.float32([7]), "size": np.array([count])}
+
+
+def looper() -> onnx.ModelProto:
+    """Takes the sine of 1, `steps` times over."""
+    body = graphs.model(
+        [make_node("Identity", ["go"], ["again"]), make_node("Sin", ["carried"], ["next"])],
+        [value("step", [], np.int64), value("go", [], bool), value("carried", [1])],
+        [value("again", [], bool), value("next", [1])],
+    ).graph
+    loop = make_node("Loop", ["steps", "", "start"], ["y"], body=body)
+    return graphs.model(
+        [loop], [value("steps", [1], np.int64)], [value("y", [1])], {"start": np.float32([1])}
+    )

@@ -7,7 +7,7 @@ import sys
 from soak import cycles, scaling, traffic
 from soak.report import Report
 
-PARTS = ("traffic", "cycles", "scaling")
+PARTS = ("calm", "stormy", "cycles", "scaling")
 
 
 def main() -> int:
@@ -20,8 +20,9 @@ def main() -> int:
 
     signal.signal(signal.SIGALRM, lambda *_: sys.exit(f"not finished after {options.minutes} minutes"))
     signal.alarm(60 * options.minutes)
-    if "traffic" in options.parts:
-        traffic.run(report, options.requests)
+    for part in ("calm", "stormy"):
+        if part in options.parts:
+            traffic.run(report, options.requests, is_stormy=part == "stormy")
     if "cycles" in options.parts:
         cycles.run(report, options.cycles)
     if "scaling" in options.parts:

@@ -1,11 +1,8 @@
 """Mixed traffic, with bad requests and cancellations, while models come, go and change their instances."""
 
-import queue
 import random
 import threading
-import time
 from collections import Counter
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import replace
@@ -15,16 +12,14 @@ import numpy as np
 from tritonclient.utils import InferenceServerException
 
 from harness import repository
-from harness.client import TIMEOUT_SECONDS, Client
 from harness.graphs import Tensors
 from harness.server import Server
-from soak import workload
+from soak import cancelling, workload
 from soak.report import Report
 from soak.workload import Model, Request
 
 CLIENTS = ("grpc", "grpc", "grpc", "grpc", "http", "http")
 ROUNDS, WARM_UP_ROUNDS = 10, 3
-CANCELLED_SHARE = 0.03
 ALLOWED_GROWTH = 0.02
 # What Triton says of a model that is between an unload and a load.
 ABSENT = ("unknown model", "no available versions", "not at ready state", "is not ready")
@@ -39,21 +34,30 @@ class Traffic:
         ]
         self.models = self.steady + self.transient
         self.changes: Counter[str] = Counter()
+        cancelling.load(server)
         for model in self.models:
             server.load(model.name, model.graph, model.config)
 
-    def round(self, count: int, seed: int) -> Counter[str]:
-        """Ends with the same models and instances as it began."""
+    def calm_round(self, count: int, seed: int) -> Counter[str]:
+        shares = (len(range(index, count, len(CLIENTS))) for index in range(len(CLIENTS)))
+        rngs = (random.Random(f"{seed}.{index}") for index in range(len(CLIENTS)))
+        with ThreadPoolExecutor(len(CLIENTS)) as pool:
+            return sum(pool.map(self._send, CLIENTS, shares, rngs), Counter[str]())
+
+    def stormy_round(self, count: int, seed: int) -> Counter[str]:
+        """Each ends with the same instances, and after an unload, so that their memory can be compared."""
         done = threading.Event()
-        with ThreadPoolExecutor(len(CLIENTS) + 1) as pool:
+        with ThreadPoolExecutor(2) as pool:
             changing = pool.submit(self._change, done, random.Random(seed))
-            shares = (len(range(index, count, len(CLIENTS))) for index in range(len(CLIENTS)))
-            rngs = (random.Random(f"{seed}.{index}") for index in range(len(CLIENTS)))
+            cancelled = pool.submit(cancelling.keep_cancelling, self.server, done)
             try:
-                outcomes = sum(pool.map(self._send, CLIENTS, shares, rngs), Counter[str]())
+                outcomes = self.calm_round(count, seed)
             finally:
                 done.set()
             changing.result()
+            outcomes += cancelled.result()
+        self.server.unload(cancelling.MODEL)
+        cancelling.load(self.server)
         return outcomes
 
     def _send(self, protocol: str, count: int, rng: random.Random) -> Counter[str]:
@@ -61,13 +65,10 @@ class Traffic:
         with closing((client := self.server.client(protocol)).raw):
             for model in rng.choices(self.models, [model.weight for model in self.models], k=count):
                 request = rng.choice(model.requests)
-                cancels = protocol == "grpc" and rng.random() < CANCELLED_SHARE
-                ask: Callable[..., Tensors] = _ask_and_cancel if cancels else Client.infer
                 try:
-                    outcomes[_judge_answer(model, request, ask(client, model.name, request.inputs))] += 1
+                    outcomes[_judge_answer(model, request, client.infer(model.name, request.inputs))] += 1
                 except InferenceServerException as refusal:
-                    is_transient = model.name.startswith("transient")
-                    outcomes[_judge_refusal(model, request, str(refusal), cancels, is_transient)] += 1
+                    outcomes[_judge_refusal(model, request, str(refusal))] += 1
         return outcomes
 
     def _change(self, done: threading.Event, rng: random.Random) -> None:
@@ -89,19 +90,6 @@ class Traffic:
                 load(model, None, 2)
 
 
-def _ask_and_cancel(client: Client, model: str, inputs: Tensors) -> Tensors:
-    ended: queue.Queue[tuple[Any, Any]] = queue.Queue()
-    call = client.raw.async_infer(
-        model, client.inputs(inputs), lambda result, error: ended.put((result, error))
-    )
-    time.sleep(0.0005)
-    call.cancel()
-    result, error = ended.get(timeout=TIMEOUT_SECONDS)
-    if error:
-        raise error
-    return {output.name: result.as_numpy(output.name) for output in result.get_response().outputs}
-
-
 def _judge_answer(model: Model, request: Request, answer: Tensors) -> str:
     if isinstance(request.outcome, str):
         return f"{model.name} answered a bad request"
@@ -117,30 +105,29 @@ def _judge_answer(model: Model, request: Request, answer: Tensors) -> str:
     return "right"
 
 
-def _judge_refusal(model: Model, request: Request, message: str, cancels: bool, is_transient: bool) -> str:
+def _judge_refusal(model: Model, request: Request, message: str) -> str:
     if isinstance(request.outcome, str) and request.outcome in message:
         return "refused as expected"
-    if cancels and "CANCELLED" in message:
-        return "cancelled"
-    if is_transient and any(words in message for words in ABSENT):
+    if model.name.startswith("transient") and any(words in message for words in ABSENT):
         return "refused while unloaded"
     return f"{model.name} said: {message[:200]}"
 
 
-def run(report: Report, requests: int) -> None:
+def run(report: Report, requests: int, is_stormy: bool) -> None:
     """`requests` come after the warm-up."""
-    with Server() as server:
+    # A backtrace for each panic would take most of the time.
+    with Server(launcher=["env", "RUST_BACKTRACE=0"]) as server:
         traffic, outcomes, levels = Traffic(server), Counter[str](), []
+        play = traffic.stormy_round if is_stormy else traffic.calm_round
         for index in range(WARM_UP_ROUNDS + ROUNDS):
-            outcomes += traffic.round(-(-requests // ROUNDS), index)
+            outcomes += play(-(-requests // ROUNDS), index)
             levels.append(server.settled_memory())
             report.progress(f"{outcomes.total()} requests, {levels[-1]:.1f} MiB")
         faults = {outcome: count for outcome, count in outcomes.items() if outcome not in OUTCOMES}
-        counts = ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in OUTCOMES)
+        counts = ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in OUTCOMES if outcomes[outcome])
         report.check(f"{outcomes.total()} requests to {len(traffic.models)} models: {counts}", not faults)
         for fault, count in faults.items():
             report.check(f"{count} times, {fault}", False)
-        report.note(
-            "Meanwhile: " + ", ".join(f"{count} {change}" for change, count in traffic.changes.items())
-        )
+        for change, count in traffic.changes.items():
+            report.note(f"Meanwhile, {count} {change}")
         report.levels("Memory", levels[WARM_UP_ROUNDS - 1 :], ALLOWED_GROWTH)

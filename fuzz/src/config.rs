@@ -62,7 +62,11 @@ fn run(u: &mut Unstructured) -> Result<()> {
     Ok(())
 }
 
-fn list<T>(u: &mut Unstructured, most: usize, item: impl Fn(&mut Unstructured) -> Result<T>) -> Result<Vec<T>> {
+fn list<T>(
+    u: &mut Unstructured,
+    most: usize,
+    item: impl Fn(&mut Unstructured) -> Result<T>,
+) -> Result<Vec<T>> {
     (0..u.int_in_range(0..=most)?).map(|_| item(u)).collect()
 }
 
@@ -73,7 +77,8 @@ fn word(u: &mut Unstructured, words: &'static str) -> Result<&'static str> {
 fn signature(u: &mut Unstructured) -> Result<Signature> {
     let value = |u: &mut Unstructured| {
         let named = |name: &str| Extent::Named(name.to_owned());
-        let extents = [named("n"), Extent::Unknown, named("m"), Extent::Fixed(1), Extent::Fixed(2), Extent::Fixed(0)];
+        let extents =
+            [named("n"), Extent::Unknown, named("m"), Extent::Fixed(1), Extent::Fixed(2), Extent::Fixed(0)];
         let dims = list(u, 3, |u| u.choose(&extents).cloned())?;
         let is_ranked = !u.ratio(1, 8)?;
         Ok(ValueInfo::of(u.choose(&NAMES)?, *u.choose(&TYPES)?, is_ranked.then_some(&dims)))
@@ -111,7 +116,8 @@ fn config(u: &mut Unstructured) -> Result<Json> {
         let (name, count) = (*u.choose(&NAMES)?, u.arbitrary::<u32>()?);
         Ok(json!({"batch_size": u.int_in_range(0..=2)?, "count": count, "inputs": {name: entry(u)?}}))
     };
-    let sequences = |u: &mut Unstructured| Ok(json!({"control_input": list(u, 1, entry)?, "state": list(u, 1, entry)?}));
+    let sequences =
+        |u: &mut Unstructured| Ok(json!({"control_input": list(u, 1, entry)?, "state": list(u, 1, entry)?}));
     Ok(json!({
         "max_batch_size": u.int_in_range(0..=2)?, "input": list(u, 2, entry)?, "output": list(u, 2, entry)?,
         "batch_input": list(u, 1, entry)?, "batch_output": list(u, 1, entry)?,
@@ -134,7 +140,15 @@ fn damage(u: &mut Unstructured, json: &mut Json) -> Result<()> {
             return damage(u, child);
         }
         let size = u.choose(&SIZES)?;
-        let others = [json!(null), json!(size), json!(size.to_string()), json!(0.5), json!([]), json!({}), json!(true)];
+        let others = [
+            json!(null),
+            json!(size),
+            json!(size.to_string()),
+            json!(0.5),
+            json!([]),
+            json!({}),
+            json!(true),
+        ];
         *child = u.choose(&others)?.clone();
     }
     Ok(())

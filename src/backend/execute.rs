@@ -6,7 +6,7 @@ use super::job::Job;
 use super::scatter::Scatter;
 use crate::error::{Kind, guard};
 use crate::memory::{Region, room};
-use crate::runtime::Value;
+use crate::runtime::{Budget, Value};
 use crate::triton::{Instance, Request, Timing, now};
 use crate::{Error, Result};
 
@@ -35,6 +35,9 @@ impl InstanceState {
         for batch in batches {
             self.answer(instance, batch, started);
             started = now();
+        }
+        if let Some(Err(error)) = self.budget.filter(|_| self.shrinks).map(Budget::shrink) {
+            tracing::error!("cannot shrink the arena: {error}");
         }
         if let Some(hold) = hold {
             self.holder.keep(instance, hold);
@@ -101,7 +104,7 @@ impl InstanceState {
 
     /// Leaves the run's values in `outputs`, and on a GPU leaves their copies queued.
     fn run(&mut self, jobs: &mut [Job], outputs: &mut Vec<Value>, timing: &mut Timing) -> Result<()> {
-        let Self { contract, runner, staging, mover, shapes, output_place, arena, .. } = self;
+        let Self { contract, runner, staging, mover, shapes, output_place, budget, .. } = self;
         let scatters: Vec<_> = (contract.fetches.iter().enumerate())
             .filter(|&(index, fetch)| fetch.is_state || jobs.iter().any(|job| job.outputs[index].is_wanted))
             .map(|(index, fetch)| Scatter { contract, fetch, index, preferred: *output_place })
@@ -126,7 +129,7 @@ impl InstanceState {
 
         mover.begin_run()?;
         timing.inputs_ready = now();
-        *outputs = super::within_limit(*arena, || runner.run(&inputs, &destinations))?;
+        *outputs = super::explained(*budget, runner.run(&inputs, &destinations))?;
         if (!has_static_shapes && jobs.len() > 1) || scatters.iter().any(|scatter| scatter.fetch.is_state) {
             // A kernel's fault shows only at the wait. By then a state could have been overwritten, or the jobs
             // could need other shapes, when run singly, than their responses already have.

@@ -13,7 +13,7 @@ use super::warm_up;
 use crate::Result;
 use crate::cuda::{Stream, device_info};
 use crate::memory::Place;
-use crate::runtime::{Arena, Runner};
+use crate::runtime::{Budget, Runner};
 use crate::triton::{Holder, Instance};
 
 pub struct InstanceState {
@@ -27,7 +27,9 @@ pub struct InstanceState {
     /// Where we ask Triton to put outputs.
     pub output_place: Place,
     /// If the session draws on it.
-    pub arena: Option<&'static Arena>,
+    pub budget: Option<&'static Budget>,
+    /// Whether the budget is shrunk after each batch.
+    pub shrinks: bool,
     pub holder: Arc<Holder>,
     /// The batches of warm-up requests that Triton has yet to send.
     pub warm_ups_left: u64,
@@ -66,7 +68,8 @@ impl InstanceState {
             host_policy: instance.host_policy()?,
             // The cache stores only host memory.
             output_place: if model.config.response_cache.enable { Place::Host } else { place },
-            arena: options.shares_arena.then_some(model.backend.arena),
+            budget: options.is_budgeted.then_some(model.backend.budget),
+            shrinks: model.parameters.shrinks_cpu_arena,
             holder: model.backend.holder.clone(),
             warm_ups_left: warm_up::batch_count(&model.config),
             runner: Runner::new(session)?,

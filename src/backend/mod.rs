@@ -2,7 +2,7 @@
 
 pub mod accelerators;
 pub mod auto_complete;
-mod batch_input;
+pub mod batch_input;
 pub mod config;
 pub mod contract;
 mod execute;
@@ -16,7 +16,7 @@ mod scatter;
 mod settings;
 pub mod strings;
 pub mod transfer;
-mod warm_up;
+pub mod warm_up;
 
 use std::sync::Arc;
 
@@ -27,22 +27,22 @@ use model::ModelState;
 use crate::Result;
 use crate::error::guard;
 use crate::memory::room::Mebibytes;
-use crate::runtime::{Arena, Runtime};
+use crate::runtime::{Budget, Runtime};
 use crate::triton::{self, Attributes, Backend, Holder, Instance, Model, Request, Stateful};
 
 #[derive(Clone)]
 struct BackendState {
     runtime: &'static Runtime,
-    arena: &'static Arena,
+    budget: &'static Budget,
     holder: Arc<Holder>,
     flags: Flags,
 }
 
-/// [`Arena::within_limit`], for a session that may not draw on the arena.
-fn within_limit<T>(arena: Option<&Arena>, mut work: impl FnMut() -> Result<T>) -> Result<T> {
-    match arena {
-        Some(arena) => arena.within_limit(work),
-        None => work(),
+/// [`Budget::explain`], for a session that may have no budget.
+fn explained<T>(budget: Option<&Budget>, result: Result<T>) -> Result<T> {
+    match budget {
+        Some(budget) => result.map_err(|error| budget.explain(error)),
+        None => result,
     }
 }
 
@@ -51,9 +51,9 @@ pub fn initialize(backend: Backend) -> Result<()> {
     Backend::check_api_version()?;
     let flags = Flags::parse(&backend.config()?, &backend.folder()?)?;
     let runtime = Runtime::start(&flags.libraries, flags.pools)?;
-    let arena = Arena::of(runtime, flags.memory_limit)?;
+    let budget = Budget::of(runtime, flags.memory_limit)?;
     tracing::info!("CPU models share a memory limit of {}", Mebibytes(flags.memory_limit));
-    backend.keep(BackendState { runtime, arena, holder: Arc::new(Holder::start()?), flags })
+    backend.keep(BackendState { runtime, budget, holder: Arc::new(Holder::start()?), flags })
 }
 
 /// The stock backend's defaults.
@@ -82,7 +82,7 @@ pub unsafe fn finalize_model(model: Model) -> Result<()> {
     // SAFETY: the initialisers kept these types, and the backend outlives its models.
     unsafe {
         model.discard::<ModelState>()?;
-        model.backend()?.state::<BackendState>()?.as_ref().arena.shrink()
+        model.backend()?.state::<BackendState>()?.as_ref().budget.shrink()
     }
 }
 

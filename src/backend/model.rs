@@ -11,13 +11,13 @@ use super::{BackendState, accelerators, auto_complete};
 use crate::Result;
 use crate::cuda::{Stream, device_info};
 use crate::graph::{OnnxFile, Signature};
-use crate::runtime::{Session, SessionOptions};
+use crate::runtime::{SHRINKAGE, Session, SessionOptions};
 use crate::triton::Model;
 
 pub struct ModelState {
     pub backend: BackendState,
     pub config: Config,
-    parameters: Parameters,
+    pub parameters: Parameters,
     pub version_folder: PathBuf,
     /// The file that auto-complete read, kept for the first session.
     unused_file: Mutex<Option<OnnxFile>>,
@@ -62,10 +62,13 @@ impl ModelState {
         if let Some(session) = shared.upgrade() {
             return Ok(session);
         }
-        let options = &self.parameters.session;
+        let mut options = self.parameters.session.clone();
+        if options.is_budgeted {
+            // ORT can shrink only arenas that it owns.
+            options.run_entries.retain(|(key, _)| key != SHRINKAGE);
+        }
         let load = || Session::load(self.backend.runtime, self.read(None)?, options.clone());
-        let session =
-            Arc::new(super::within_limit(options.shares_arena.then_some(self.backend.arena), load)?);
+        let session = Arc::new(if options.is_budgeted { self.backend.budget.load(load) } else { load() }?);
         *shared = Arc::downgrade(&session);
         Ok(session)
     }
@@ -75,7 +78,7 @@ impl ModelState {
         let (major, minor) = device_info(stream.device())?.capability;
         let file = self.read(self.config.cc_model_filenames.get(&format!("{major}.{minor}")))?;
         let gpu = Some(accelerators::gpu(&self.config, self.parameters.cuda.clone(), stream)?);
-        let options = SessionOptions { gpu, shares_arena: false, ..self.parameters.session.clone() };
+        let options = SessionOptions { gpu, is_budgeted: false, ..self.parameters.session.clone() };
         Ok(Arc::new(Session::load(self.backend.runtime, file, options)?))
     }
 }

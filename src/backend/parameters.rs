@@ -14,6 +14,7 @@ pub struct Parameters {
     pub cuda: ProviderOptions,
     /// Whether auto-complete may turn batching on.
     pub batching: bool,
+    pub shrinks_cpu_arena: bool,
 }
 
 impl Parameters {
@@ -39,12 +40,12 @@ impl Parameters {
             openvino: super::accelerators::wants_openvino(config)?,
             ..SessionOptions::default()
         };
-        session.shares_arena = session.memory_arena != Some(false);
+        session.is_budgeted = session.memory_arena != Some(false);
         let asks_for_threads = session.parallel || session.intra_threads.is_some();
         session.own_threads = shares_threads.map_or(asks_for_threads, |shares| !shares);
-        if let Some(arenas) = settings.parsed(SHRINKAGE, "a list such as cpu:0;gpu:0", arena_list)? {
-            session.run_entries.push((SHRINKAGE.to_owned(), arenas));
-        }
+        let arenas = settings.parsed(SHRINKAGE, "a list such as cpu:0;gpu:0", arena_list)?;
+        let shrinks_cpu_arena = arenas.as_ref().is_some_and(|arenas| arenas.contains("cpu"));
+        session.run_entries.extend(arenas.map(|arenas| (SHRINKAGE.to_owned(), arenas)));
         if let Some(bit) = settings.bit(DEVICE_INITIALIZERS)? {
             session.session_entries.push((DEVICE_INITIALIZERS.to_owned(), bit));
         }
@@ -56,7 +57,7 @@ impl Parameters {
         );
         let cuda = cuda_options(&mut settings)?;
         settings.warn_of_unknown(&config.name);
-        Ok(Self { session, cuda, batching })
+        Ok(Self { session, cuda, batching, shrinks_cpu_arena })
     }
 }
 

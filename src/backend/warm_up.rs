@@ -35,13 +35,8 @@ impl InstanceState {
 
     fn run_sample(&mut self, config: &Config, sample: &Sample, folder: &Path) -> Result<()> {
         ensure!(sample.batch_size <= MOST_ROWS, "batch_size is over the limit of {MOST_ROWS}");
-        let tensor = |(name, input): (&String, &SampleInput)| {
-            let port = config.input.iter().find(|port| port.name == *name);
-            let shape = [&[1][..config.is_batched().into()], &graph_shape(input, port)?].concat();
-            Ok((shape, bytes(input, folder)?))
-        };
-        let named = |entry @ (name, _): (&String, _)| {
-            tensor(entry).map_err(|error: Error| error.within(format!("input '{name}'")))
+        let named = |(name, input): (&String, _)| {
+            tensor(config, name, input, folder).map_err(|error| error.within(format!("input '{name}'")))
         };
         let tensors: Vec<_> = sample.inputs.iter().map(named).collect::<Result<_>>()?;
         let find = |name: &CStr| {
@@ -55,14 +50,14 @@ impl InstanceState {
     }
 
     fn run_unanswered(&mut self, jobs: &mut [Job<()>]) -> Result<()> {
-        let Self { contract, runner, staging, mover, arena, .. } = self;
+        let Self { contract, runner, staging, mover, budget, .. } = self;
         let scatter = |(index, fetch)| Scatter { contract, fetch, index, preferred: Place::Host };
         let scatters: Vec<_> = contract.fetches.iter().enumerate().map(scatter).collect();
         let place = runner.session().options.place();
         let destinations: Vec<_> = scatters.iter().map(|scatter| scatter.destination(place, None)).collect();
         let outputs = gather(contract, runner, mover, staging, jobs).and_then(|inputs| {
             mover.begin_run()?;
-            super::within_limit(*arena, || runner.run(&inputs, &destinations))
+            super::explained(*budget, runner.run(&inputs, &destinations))
         });
         mover.wait()?;
         for (scatter, value) in scatters.iter().zip(outputs?) {
@@ -70,6 +65,18 @@ impl InstanceState {
         }
         jobs.iter_mut().find_map(|job| job.failure.take()).map_or(Ok(()), Err)
     }
+}
+
+/// The shape and the bytes of one row of a sample, as a request would bring them.
+pub fn tensor(
+    config: &Config,
+    name: &str,
+    input: &SampleInput,
+    folder: &Path,
+) -> Result<(Vec<usize>, Vec<u8>)> {
+    let port = config.input.iter().find(|port| port.name == name);
+    let shape = config.is_batched().then_some(1).into_iter().chain(graph_shape(input, port)?);
+    Ok((shape.collect(), bytes(input, folder)?))
 }
 
 fn sizes(dims: &[i64]) -> Result<Vec<usize>> {

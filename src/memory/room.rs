@@ -9,7 +9,7 @@ use sysinfo::{CGroupLimits, ProcessRefreshKind, ProcessesToUpdate, System};
 use crate::{Error, Result};
 
 /// Asking the system takes a fraction of a millisecond, which only a large buffer is worth.
-const SMALLEST_CHECKED: usize = 64 << 20;
+pub const SMALLEST_CHECKED: usize = 64 << 20;
 
 /// A size for messages.
 pub struct Mebibytes(pub usize);

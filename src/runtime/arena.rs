@@ -1,104 +1,69 @@
-//! The one arena that CPU sessions share, so that together they stay under one limit.
+//! One of ORT's arenas, on its own.
 
+use std::ptr::NonNull;
 use std::sync::Arc;
 
-use ort::AsPointer;
+use ort::{AsPointer, sys};
 use parking_lot::Mutex;
 
 use super::api::{Owned, call, get, host_memory};
 use super::{Destination, Runner, Runtime, Session, SessionOptions};
-use crate::error::Kind;
+use crate::Result;
 use crate::graph::onnx::{Model, Node, Opset, ValueInfo};
 use crate::graph::{Extent, OnnxFile};
-use crate::memory::room::Mebibytes;
 use crate::memory::{Place, Region};
 use crate::tensor::DType;
-use crate::{Error, Result};
 
 /// The run option that gives idle parts of arenas back to the system.
 pub const SHRINKAGE: &str = "memory.enable_memory_arena_shrinkage";
 
-pub struct Arena {
-    limit: usize,
-    /// ORT shrinks an arena only at the end of a run. This runs a graph that does nothing.
-    shrinker: Mutex<Runner>,
+/// ORT makes an arena only for a session, and shrinks it only after a run. This one's graph does nothing.
+pub(super) struct Arena {
+    allocator: Owned<sys::OrtAllocator>,
+    idle: Mutex<Runner>,
 }
 
 impl Arena {
-    /// An environment has one arena, so the first call sets the limit for good.
-    pub fn of(runtime: &Runtime, limit: usize) -> Result<&'static Self> {
-        static ARENA: Mutex<Option<&'static Arena>> = Mutex::new(None);
-        let mut arena = ARENA.lock();
-        if let Some(arena) = *arena {
-            return Ok(arena);
-        }
-        register(runtime, limit)?;
+    pub fn new(runtime: &Runtime) -> Result<Self> {
         let options = SessionOptions {
             own_threads: true,
             intra_threads: Some(1),
-            shares_arena: true,
             run_entries: vec![(SHRINKAGE.to_owned(), "cpu:0".to_owned())],
             ..SessionOptions::default()
         };
-        let shrinker = Runner::new(Arc::new(Session::load(runtime, idle_model(), options)?))?;
-        Ok(arena.insert(Box::leak(Box::new(Self { limit, shrinker: Mutex::new(shrinker) }))))
+        let (session, memory) = (Session::load(runtime, idle_model(), options)?, host_memory()?);
+        // SAFETY: the session is live, and the wrapper that ORT returns is ours.
+        let allocator = unsafe {
+            Owned::new(
+                get!(CreateAllocator(session.inner.ptr(), memory.get()))?,
+                ort::api().ReleaseAllocator,
+            )?
+        };
+        let arena = Self { allocator, idle: Mutex::new(Runner::new(Arc::new(session))?) };
+        // An arena never gives back its first part, so that must be a small one.
+        arena.allocate(1);
+        Ok(arena)
     }
 
-    /// Gives every part that holds no tensor back to the system.
+    /// Aligned to a cache line.
+    pub fn allocate(&self, bytes: usize) -> Option<NonNull<u8>> {
+        // SAFETY: the arena is live, and made for concurrent use.
+        NonNull::new(unsafe { get!(AllocatorAlloc(self.allocator.get(), bytes)) }.ok()?.cast())
+    }
+
+    /// # Safety
+    /// `memory` came from [`allocate`](Self::allocate), and is not used again.
+    pub unsafe fn free(&self, memory: NonNull<u8>) {
+        // SAFETY: as the caller promises.
+        let _ = unsafe { call!(AllocatorFree(self.allocator.get(), memory.as_ptr().cast())) };
+    }
+
+    /// Gives every part that is not in use back to the system.
     pub fn shrink(&self) -> Result<()> {
-        let mut runner = self.shrinker.lock();
+        let mut runner = self.idle.lock();
         // SAFETY: the tensor is empty.
         let input = unsafe { runner.borrow(DType::U8, vec![0], Region::of(&[]))? };
         runner.run(&[(c"x", input)], &[(c"y", Destination::Anywhere(Place::Host))]).map(drop)
-    }
-
-    /// Does `work`, which draws on the arena. If that runs out, the error names the limit.
-    pub fn within_limit<T>(&self, mut work: impl FnMut() -> Result<T>) -> Result<T> {
-        // Parts that earlier runs left may each be too small, and together use up the limit.
-        let mut may_retry = true;
-        loop {
-            let error = match work() {
-                Err(error) if is_shortage(&error) => error,
-                other => return other,
-            };
-            self.shrink()?;
-            let wanted = wanted_bytes(&error);
-            let can_fit = wanted.is_none_or(|bytes| bytes <= self.limit);
-            if !(can_fit && std::mem::take(&mut may_retry)) {
-                let cause = wanted.map_or(error.message, |bytes| {
-                    format!("out of memory for a tensor of {}", Mebibytes(bytes))
-                });
-                let limit = Mebibytes(self.limit);
-                let message = format!("{cause}. CPU models share a limit of {limit}: see memory-limit-mib");
-                return Err(Error::new(if can_fit { Kind::Unavailable } else { Kind::Invalid }, message));
-            }
-        }
-    }
-}
-
-fn is_shortage(error: &Error) -> bool {
-    wanted_bytes(error).is_some() || error.message.contains("out of memory")
-}
-
-/// ORT gives a lack of memory no code of its own. These are its words for the arena's limit, and the system's.
-fn wanted_bytes(error: &Error) -> Option<usize> {
-    let phrases = ["is smaller than requested bytes of ", "memory for requested buffer of size "];
-    let (_, rest) = phrases.into_iter().find_map(|phrase| error.message.split_once(phrase))?;
-    rest.split(|c: char| !c.is_ascii_digit()).next()?.parse().ok()
-}
-
-fn register(runtime: &Runtime, limit: usize) -> Result<()> {
-    let memory = host_memory()?;
-    // SAFETY: ORT copies the settings, and the environment lives for ever.
-    let registered = unsafe {
-        let settings = get!(CreateArenaCfgV2(&c"max_mem".as_ptr(), &limit, 1))?;
-        let settings = Owned::new(settings, ort::api().ReleaseArenaCfg)?;
-        call!(CreateAndRegisterAllocator(runtime.environment.ptr().cast_mut(), memory.get(), settings.get()))
-    };
-    match registered {
-        // Another copy of rustops has the same ORT, and its arena serves both.
-        Err(error) if error.message.contains("already been registered") => Ok(()),
-        other => other,
     }
 }
 

@@ -3,6 +3,7 @@
 mod adapter;
 mod api;
 mod arena;
+mod budget;
 mod environment;
 pub mod export;
 mod missing_ops;
@@ -13,7 +14,8 @@ mod session;
 pub mod shared_object;
 mod value;
 
-pub use arena::{Arena, SHRINKAGE};
+pub use arena::SHRINKAGE;
+pub use budget::Budget;
 pub use environment::{Pools, Runtime};
 pub use missing_ops::OpUse;
 pub use options::{Gpu, Optimization, ProviderOptions, SessionOptions};

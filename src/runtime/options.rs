@@ -49,8 +49,8 @@ pub struct SessionOptions {
     pub intra_threads: Option<usize>,
     pub inter_threads: Option<usize>,
     pub memory_arena: Option<bool>,
-    /// Takes host memory from the [`Arena`](super::Arena), instead of an arena of its own.
-    pub shares_arena: bool,
+    /// Takes host memory from the [`Budget`](super::Budget), instead of an arena of its own.
+    pub is_budgeted: bool,
     pub memory_pattern: Option<bool>,
     pub session_entries: Vec<(String, String)>,
     pub run_entries: Vec<(String, String)>,
@@ -103,7 +103,7 @@ impl SessionOptions {
             // SAFETY: the builder's options are live.
             unsafe { call!(DisableCpuMemArena(builder.ptr_mut()))? };
         }
-        if self.shares_arena {
+        if self.is_budgeted {
             builder = builder.with_env_allocators()?;
         }
         if let Some(prefix) = &self.profile {

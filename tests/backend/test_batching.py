@@ -10,7 +10,7 @@ from onnx.helper import make_node
 from tritonclient.utils import InferenceServerException
 
 from harness import graphs, repository
-from harness.faulty import TABLE, lookup
+from harness.faulty import TABLE, lookup, looper
 from harness.graphs import value
 
 
@@ -74,16 +74,7 @@ def test_a_request_with_no_rows_is_answered(server, protocol, name):
 
 def test_a_request_cancelled_behind_a_running_one_is_skipped(server, name):
     """Without a dynamic batcher, Triton hands a cancelled request to the backend."""
-    body = graphs.model(
-        [make_node("Identity", ["go"], ["again"]), make_node("Sin", ["carried"], ["next"])],
-        [value("step", [], np.int64), value("go", [], bool), value("carried", [1])],
-        [value("again", [], bool), value("next", [1])],
-    ).graph
-    loop = make_node("Loop", ["steps", "", "start"], ["y"], body=body)
-    model = graphs.model(
-        [loop], [value("steps", [1], np.int64)], [value("y", [1])], {"start": np.float32([1])}
-    )
-    server.load(name, model, "instance_group { count: 1 kind: KIND_CPU }")
+    server.load(name, looper(), "instance_group { count: 1 kind: KIND_CPU }")
     client, results = server.client("grpc"), queue.Queue()
 
     def send(steps):

@@ -30,10 +30,9 @@ def warm_up(source, dims, dtype="INT64", rows=1):
     ids=["wild_index", "no_file", "open_size", "huge", "many_rows"],
 )
 def test_a_failed_warm_up_fails_only_the_load(server, name, load_error, sample, reason):
-    server.load(name, lookup())
-    message = load_error(None, sample)
+    message = load_error(lookup(), sample)
     assert "failed to run warmup sample 'w'" in message and reason in message
-    assert server.http.infer(name, {"x": np.array([[1]])})["y"] == 11
+    assert server.http.infer(server.load(name, lookup()), {"x": np.array([[1]])})["y"] == 11
 
 
 def test_a_warm_up_file_is_reshaped_and_run(server, name, load_error):
@@ -83,6 +82,8 @@ def test_unloading_during_traffic():
 def test_sigterm_answers_every_request_that_was_accepted(library, protocol):
     with Server(flags=[f"--backend-config=rustops,onnxruntime-library={library}"]) as server:
         server.load("m", inflater(), "instance_group { count: 2 kind: KIND_CPU }")
+        # Triton spends its whole exit timeout on an idle connection.
+        server.http.raw.close()
 
         def ask(client):
             return client.infer("m", inflating(30_000_000))["y"].item()

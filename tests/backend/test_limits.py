@@ -1,5 +1,7 @@
 """What a request can inflate is refused by name, and the server carries on."""
 
+from contextlib import closing
+
 import numpy as np
 import pytest
 from onnx.helper import make_node
@@ -39,7 +41,7 @@ def test_the_default_limit_refuses_what_the_machine_could_not_hold(each_server, 
 def test_a_tensor_over_the_limit_is_refused(limited, name):
     limited.load(name, inflater())
     message = refusal(limited.http, name, inflating(300 * FLOATS_IN_A_MIB))
-    assert "out of memory for a tensor of 300 MiB. CPU models share a limit of 256 MiB" in message
+    assert "Expand" in message and "out of memory. CPU models share a limit of 256 MiB" in message
 
 
 def test_ever_larger_requests_pass_up_to_the_limit(limited, name):
@@ -60,10 +62,10 @@ def test_models_share_the_limit_and_an_unloaded_one_gives_memory_back():
 
 
 def test_the_limit_covers_our_ops(limited, name):
-    node = sampling.bicubic((1, 1, 100, 100), (100.0, 100.0))
+    node = sampling.bicubic((1, 1, 1000, 1000), (10.0, 10.0))
     limited.load(name, node.model())
     assert "share a limit of 256 MiB" in refusal(limited.http, name, node.inputs)
-    assert limited.http.infer(name, {"input": np.ones((1, 1, 1, 1), np.float32)})["output"].size == 100**2
+    assert limited.http.infer(name, {"input": np.ones((1, 1, 1, 1), np.float32)})["output"].size == 100
 
 
 def test_the_limit_holds_beside_large_weights(limited, name):
@@ -82,13 +84,12 @@ def test_the_limit_holds_beside_large_weights(limited, name):
 
 
 def test_a_response_that_cannot_be_allocated_is_an_error(protocol):
-    with Server() as server:
-        client = server.client(protocol)
+    with Server() as server, closing((client := server.client(protocol)).raw):
         client.infer(server.load("m", inflater(returns_all=True)), inflating(1))
         # Room for the graph's output, but not for the response's copy of it.
         server.cap_memory(server.status("VmData") // 1024 + 800)
         assert 'output "y": out of memory' in refusal(client, "m", inflating(500 * FLOATS_IN_A_MIB))
-        assert "out of memory for a tensor" in refusal(client, "m", inflating(900 * FLOATS_IN_A_MIB))
+        assert "out of memory. CPU models" in refusal(client, "m", inflating(900 * FLOATS_IN_A_MIB))
         assert client.infer("m", inflating(2))["y"].tolist() == [7, 7]
 
 

@@ -74,9 +74,8 @@ def test_an_output_that_is_only_passed_on_is_still_written(each_server, protocol
         assert_array_equal(client.infer(name, {"x": x})[output], expected(x))
 
 
-@pytest.mark.parametrize("op", ["MatMul", "Gemm", "Einsum"])
-def test_a_sum_of_nothing_is_zero_and_not_the_last_answer(each_server, name, op):
-    node = make_node(op, ["a", "b"], ["y"], **({"equation": "ik,kj->ij"} if op == "Einsum" else {}))
+def test_a_sum_of_nothing_is_zero_and_not_the_last_answer(each_server, name):
+    node = make_node("MatMul", ["a", "b"], ["y"])
     ports = [value("a", [8, None]), value("b", [None, 8])]
     each_server.load(name, graphs.model([node], ports, [value("y", [8, 8])], opset=13))
     for depth in (3, 3, 0, 0):

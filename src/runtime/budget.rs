@@ -1,0 +1,180 @@
+//! The allocator that CPU sessions share, which refuses what the process has no room for.
+//!
+//! An arena's own limit does not serve: it counts memory that was never touched, and wraps around past weights.
+
+use std::alloc::Layout;
+use std::cell::Cell;
+use std::ffi::c_void;
+use std::ptr::{self, NonNull};
+use std::sync::atomic::AtomicUsize;
+use std::sync::atomic::Ordering::Relaxed;
+
+use ort::{AsPointer, sys};
+use parking_lot::Mutex;
+
+use super::Runtime;
+use super::api::{Owned, call, get};
+use super::arena::Arena;
+use crate::error::guard;
+use crate::memory::room::{self, Mebibytes, SMALLEST_CHECKED};
+use crate::{Error, Result};
+
+thread_local! {
+    static IS_LOADING: Cell<bool> = const { Cell::new(false) };
+}
+
+type Allocate = unsafe extern "C-unwind" fn(*const Budget, usize) -> *mut c_void;
+
+/// ORT sees the first fields as an `OrtAllocator`, whose own declaration lets no exception through.
+#[repr(C)]
+pub struct Budget {
+    version: u32,
+    allocate: Allocate,
+    free: unsafe extern "C" fn(*const Budget, *mut c_void),
+    info: extern "C" fn(&Budget) -> *const sys::OrtMemoryInfo,
+    reserve: Allocate,
+
+    memory: Owned<sys::OrtMemoryInfo>,
+    arena: Arena,
+    limit: usize,
+    used: AtomicUsize,
+    /// The last peak at which the system had [`SMALLEST_CHECKED`] to spare.
+    vouched: AtomicUsize,
+}
+
+/// Comes before each block, and keeps it aligned to a cache line.
+#[repr(C, align(64))]
+struct Header {
+    /// With the header.
+    layout: Layout,
+    /// Weights stay out of the arena, where they would keep a whole part from being given back.
+    is_weight: bool,
+}
+
+impl Budget {
+    /// An environment shares one allocator, so the first call sets the limit for good.
+    pub fn of(runtime: &Runtime, limit: usize) -> Result<&'static Self> {
+        static BUDGET: Mutex<Option<&'static Budget>> = Mutex::new(None);
+        let mut slot = BUDGET.lock();
+        if let Some(budget) = *slot {
+            return Ok(budget);
+        }
+        let (kind, memory) = (sys::OrtAllocatorType::OrtDeviceAllocator, sys::OrtMemType::OrtMemTypeDefault);
+        let budget: &Self = Box::leak(Box::new(Self {
+            version: sys::ORT_API_VERSION,
+            allocate,
+            free,
+            info,
+            reserve: allocate,
+            // SAFETY: the new object is ours.
+            memory: unsafe {
+                Owned::new(get!(CreateCpuMemoryInfo(kind, memory))?, ort::api().ReleaseMemoryInfo)?
+            },
+            arena: Arena::new(runtime)?,
+            limit,
+            used: AtomicUsize::new(0),
+            vouched: AtomicUsize::new(0),
+        }));
+        let (environment, table) = (runtime.environment.ptr().cast_mut(), ptr::from_ref(budget).cast_mut());
+        // SAFETY: both live for ever, and ORT only reads the table.
+        match unsafe { call!(RegisterAllocator(environment, table.cast())) } {
+            // If another copy of rustops has the same ORT, its budget serves both.
+            Err(error) if !error.message.contains("already been registered") => Err(error),
+            _ => Ok(slot.insert(budget)),
+        }
+    }
+
+    /// Gives the memory that no tensor is using back to the system.
+    pub fn shrink(&self) -> Result<()> {
+        self.vouched.fetch_min(self.used.load(Relaxed), Relaxed);
+        self.arena.shrink()
+    }
+
+    /// Names the limit in an error that a lack of memory caused, and gives back what the failed work took.
+    pub fn explain(&self, error: Error) -> Error {
+        let message = error.message.replace("std::bad_alloc", "out of memory");
+        if !message.contains("out of memory") {
+            return error;
+        }
+        let (limit, _) = (Mebibytes(self.limit), self.shrink());
+        Error::unavailable(format!(
+            "{message}. CPU models share a limit of {limit} (memory-limit-mib), or what is free if that is less"
+        ))
+    }
+
+    /// Does `build`, whose allocations are a session's weights.
+    pub fn load<T>(&self, build: impl FnOnce() -> Result<T>) -> Result<T> {
+        IS_LOADING.set(true);
+        let result = guard(build);
+        IS_LOADING.set(false);
+        result.map_err(|error| self.explain(error))
+    }
+
+    fn take(&self, bytes: usize) -> Option<NonNull<Header>> {
+        let layout =
+            Layout::from_size_align(bytes.checked_add(size_of::<Header>())?, align_of::<Header>()).ok()?;
+        let (size, is_weight) = (layout.size(), IS_LOADING.get());
+        let add = |used: usize| used.checked_add(size).filter(|&used| used <= self.limit);
+        let used = self.used.fetch_update(Relaxed, Relaxed, add).ok()? + size;
+        let block = self.has_room(used, size).then(|| match is_weight {
+            // SAFETY: the size is not zero.
+            true => NonNull::new(unsafe { std::alloc::alloc(layout) }),
+            false => self.arena.allocate(size),
+        });
+        let Some(header) = block.flatten().map(NonNull::cast) else {
+            self.used.fetch_sub(size, Relaxed);
+            return None;
+        };
+        // SAFETY: the block is new, and has the header's alignment.
+        unsafe { header.write(Header { layout, is_weight }) };
+        Some(header)
+    }
+
+    /// Asks the system only about a large block or a new peak.
+    fn has_room(&self, used: usize, size: usize) -> bool {
+        if size < SMALLEST_CHECKED && used <= self.vouched.load(Relaxed) + SMALLEST_CHECKED {
+            return true;
+        }
+        let check = || room::ensure_room(size + SMALLEST_CHECKED);
+        // What the arena has kept from earlier runs may be all that stands in the way.
+        let fits = guard(|| check().or_else(|_| self.shrink().and_then(|()| check()))).is_ok();
+        self.vouched.fetch_max(if fits { used } else { 0 }, Relaxed);
+        fits
+    }
+}
+
+unsafe extern "C-unwind" fn allocate(budget: *const Budget, bytes: usize) -> *mut c_void {
+    if bytes == 0 {
+        return ptr::null_mut();
+    }
+    // SAFETY: ORT passes the budget that it was given, and the block goes on after its header.
+    unsafe { (*budget).take(bytes).map_or_else(|| throw_bad_alloc(), |header| header.add(1).as_ptr().cast()) }
+}
+
+/// ORT would write through a null, and expects a C++ exception instead. Its own allocator can be made to throw one.
+fn throw_bad_alloc() -> *mut c_void {
+    // SAFETY: every `OrtAllocator` begins as a budget does. No machine has this much memory.
+    unsafe {
+        let Ok(plain) = get!(GetAllocatorWithDefaultOptions()) else { return ptr::null_mut() };
+        let plain = plain.cast::<Budget>();
+        ((*plain).allocate)(plain, 1 << 62)
+    }
+}
+
+unsafe extern "C" fn free(budget: *const Budget, block: *mut c_void) {
+    let Some(block) = NonNull::new(block) else { return };
+    // SAFETY: the block came from `allocate`, on this budget.
+    unsafe {
+        let header = block.cast::<Header>().sub(1);
+        let Header { layout, is_weight } = header.read();
+        match is_weight {
+            true => std::alloc::dealloc(header.as_ptr().cast(), layout),
+            false => (*budget).arena.free(header.cast()),
+        }
+        (*budget).used.fetch_sub(layout.size(), Relaxed);
+    }
+}
+
+extern "C" fn info(budget: &Budget) -> *const sys::OrtMemoryInfo {
+    budget.memory.get()
+}
