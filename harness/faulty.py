@@ -28,7 +28,7 @@ def inflater(returns_all: bool = False) -> onnx.ModelProto:
 
 
 def inflating(count: int) -> graphs.Tensors:
-    return {"x": np.float32([7]), "size": np.array([count])}
+    return {"x": np.array([7], np.float32), "size": np.array([count])}
 
 
 def looper() -> onnx.ModelProto:
@@ -40,5 +40,5 @@ def looper() -> onnx.ModelProto:
     ).graph
     loop = make_node("Loop", ["steps", "", "start"], ["y"], body=body)
     return graphs.model(
-        [loop], [value("steps", [1], np.int64)], [value("y", [1])], {"start": np.float32([1])}
+        [loop], [value("steps", [1], np.int64)], [value("y", [1])], {"start": np.array([1], np.float32)}
     )

@@ -79,7 +79,7 @@ def text() -> Model:
 
 
 def greedy() -> Model:
-    requests = [Request(inflating(10**power), {"y": np.float32([7])}) for power in range(6)]
+    requests = [Request(inflating(10**power), {"y": np.array([7], np.float32)}) for power in range(6)]
     requests.append(Request(inflating(1 << 45), "CPU models share a limit"))
     return Model("greedy", inflater(), requests, weight=1)
 

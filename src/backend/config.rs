@@ -36,6 +36,12 @@ impl Config {
         self.max_batch_size > 0
     }
 
+    /// Whether the batch size is all that can change the shapes of a run's inputs.
+    pub fn has_fixed_shapes(&self) -> bool {
+        let dims = self.input.iter().map(|port| &port.dims).chain(self.states().map(|state| &state.dims));
+        !dims.flat_map(|dims| &dims.0).any(|&size| size == -1)
+    }
+
     pub fn controls(&self) -> impl Iterator<Item = &ControlInput> {
         self.sequence_batching.iter().flat_map(|sequence| &sequence.control_input)
     }

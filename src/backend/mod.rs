@@ -26,7 +26,7 @@ use model::ModelState;
 
 use crate::Result;
 use crate::error::guard;
-use crate::memory::room::Mebibytes;
+use crate::memory::room::{self, Mebibytes};
 use crate::runtime::{Budget, Runtime};
 use crate::triton::{self, Attributes, Backend, Holder, Instance, Model, Request, Stateful};
 
@@ -82,8 +82,10 @@ pub unsafe fn finalize_model(model: Model) -> Result<()> {
     // SAFETY: the initialisers kept these types, and the backend outlives its models.
     unsafe {
         model.discard::<ModelState>()?;
-        model.backend()?.state::<BackendState>()?.as_ref().budget.shrink()
+        model.backend()?.state::<BackendState>()?.as_ref().budget.shrink()?;
     }
+    room::release_freed_memory();
+    Ok(())
 }
 
 pub fn initialize_instance(instance: Instance) -> Result<()> {

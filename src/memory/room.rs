@@ -70,3 +70,12 @@ pub fn zeros<T: Default + Clone>(count: usize) -> Result<Vec<T>> {
     values.resize(count, T::default());
     Ok(values)
 }
+
+/// Gives the system the free pages that the C heap would otherwise keep.
+pub fn release_freed_memory() {
+    // SAFETY: no memory that is in use changes.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::malloc_trim(0);
+    }
+}

@@ -148,7 +148,7 @@ unsafe extern "C-unwind" fn allocate(budget: *const Budget, bytes: usize) -> *mu
         return ptr::null_mut();
     }
     // SAFETY: ORT passes the budget that it was given, and the block goes on after its header.
-    unsafe { (*budget).take(bytes).map_or_else(|| throw_bad_alloc(), |header| header.add(1).as_ptr().cast()) }
+    unsafe { (*budget).take(bytes).map_or_else(throw_bad_alloc, |header| header.add(1).as_ptr().cast()) }
 }
 
 /// ORT would write through a null, and expects a C++ exception instead. Its own allocator can be made to throw one.

@@ -18,6 +18,7 @@ use super::{Runtime, SessionOptions, providers};
 use crate::error::c_text;
 use crate::graph::nodes::{all_nodes, count_ops};
 use crate::graph::{self, ExternalFile, OnnxFile, Rewrite, Signature};
+use crate::memory::room;
 use crate::{Error, Result, ops};
 
 /// A loaded model. Any number of [`Runner`](super::Runner)s may use a CPU session at once.
@@ -53,7 +54,8 @@ impl Session {
 
         let has_static_shapes = graph::has_static_output_shapes(&model.file.model);
         drop(model);
-        release_freed_memory();
+        // Loading has freed several copies of the weights.
+        room::release_freed_memory();
         Ok(Self { inner, options, signature, has_static_shapes })
     }
 
@@ -225,14 +227,5 @@ fn explain(runtime: &Runtime, file: &OnnxFile, options: &SessionOptions, error: 
             "a node that reads only constants meets an integer division by zero, or overflow, an empty input or a wrong index: {error}"
         )),
         _ => error,
-    }
-}
-
-/// Loading frees several copies of the weights, which the allocator would otherwise keep.
-fn release_freed_memory() {
-    // SAFETY: it only returns free pages to the system.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::malloc_trim(0);
     }
 }
