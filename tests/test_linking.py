@@ -16,3 +16,9 @@ def test_only_the_c_runtime_is_linked(library):
     assert [
         name for name in needed if not re.fullmatch(r"lib(c|m|dl|rt|pthread|gcc_s)|ld-linux.*", name)
     ] == []
+
+
+def test_kernels_cannot_start_threads():
+    command = ["nm", "--dynamic", "--undefined-only", paths.OP_LIBRARY]
+    imports = subprocess.run(command, check=True, capture_output=True, text=True).stdout
+    assert "malloc" in imports and "pthread_create" not in imports

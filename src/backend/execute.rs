@@ -36,9 +36,6 @@ impl InstanceState {
             self.answer(instance, batch, started);
             started = now();
         }
-        if let Some(Err(error)) = self.budget.filter(|_| self.shrinks).map(Budget::shrink) {
-            tracing::error!("cannot shrink the arena: {error}");
-        }
         if let Some(hold) = hold {
             self.holder.keep(instance, hold);
         }
@@ -79,6 +76,9 @@ impl InstanceState {
         let result = result.and(self.mover.wait());
         timing.ended = now();
         drop(outputs);
+        if let Some(Err(error)) = self.budget.filter(|_| self.shrinks).map(Budget::shrink) {
+            tracing::error!("cannot shrink the arena: {error}");
+        }
 
         // A new state may lie where the old one did.
         let can_repeat = !self.contract.keeps_rows && jobs.iter().all(|job| job.states.is_empty());

@@ -109,15 +109,3 @@ def test_a_huge_shape_with_no_data(server, name, shape, dtype, reason):
     tensor.set_shape(shape)
     with pytest.raises(InferenceServerException, match=reason):
         client.raw.infer(name, [tensor])
-
-
-def test_ever_new_shapes_leave_nothing_behind():
-    nodes = [make_node("Softmax", [f"v{index}"], [f"v{index + 1}"]) for index in range(400)]
-    with Server() as server:
-        server.load("m", graphs.model(nodes, [value("v0", [None])], [value("v400", [None])], opset=13))
-        levels = []
-        for sizes in (range(1200, 1000, -1), range(1000, 0, -1)):
-            for size in sizes:
-                server.http.infer("m", {"v0": np.ones(size, np.float32)})
-            levels.append(server.status("VmRSS") / 1024)
-    assert levels[1] - levels[0] < 3

@@ -9,8 +9,10 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import pytest
+from tritonclient.utils import InferenceServerException
 
-from harness import paths
+from harness import paths, repository
+from harness.faulty import inflater, inflating
 from harness.launched import Launched
 
 DEBIAN = "localhost/rustops-check-debian"
@@ -69,7 +71,7 @@ def cpu_image(tmp_path_factory):
 
 
 @contextmanager
-def container(image, models):
+def container(image, models, *limits):
     """Runs the image's own command, with free ports added. Checks its user and its health on the way."""
     subprocess.run(["chmod", "-R", "a+rX", models], check=True)
     name = f"rustops-check-{uuid.uuid4()}"
@@ -79,6 +81,7 @@ def container(image, models):
         "--env=RUSTOPS_HOST=127.0.0.1",
         f"--volume={models}:/models:ro",
         "--read-only",
+        *limits,
     ]
     try:
         with Launched(*PODMAN, "run", *SANDBOXED, *options, image, *command) as server:
@@ -110,3 +113,16 @@ def test_the_main_image_uses_the_runtime_of_its_base(cpu_image, models, assert_a
     with container(build_target(GPU, "gpu"), models) as server:
         assert_answers(server)
         assert "1.19 from /opt/tritonserver/backends/onnxruntime/" in server.log()
+
+
+def test_a_containers_allowance_sizes_the_pool_and_bounds_memory(cpu_image, tmp_path):
+    """The system grants each of these allocations, and would kill the server as it wrote them."""
+    repository.add(tmp_path, "inside", inflater())
+    repository.add(tmp_path, "returned", inflater(returns_all=True))
+    with container(cpu_image, tmp_path, "--cpus=1", "--memory=1g", "--memory-swap=1g") as server:
+        assert "with 1 shared threads" in server.log() and "memory limit of 768 MiB" in server.log()
+        for model, mebibytes in [("inside", 2000), ("returned", 600)]:
+            with pytest.raises(InferenceServerException, match="out of memory"):
+                server.http.infer(model, inflating(mebibytes << 18))
+        for mebibytes in (300, 400, 500, 600, 700):
+            assert server.http.infer("inside", inflating(mebibytes << 18))["y"] == 7
