@@ -20,6 +20,7 @@ ASAN = RUSTC_BOOTSTRAP=1 CARGO_BUILD_TARGET=$(HOST) CARGO_TARGET_DIR=target/$@ R
 COVERAGE = -Cpasses=sancov-module $(addprefix -Cllvm-args=-sanitizer-coverage-,level=4 inline-8bit-counters pc-table trace-compares)
 TARGETS = strings config ops graph
 SECONDS = 600
+LONGEST = 512
 
 .PHONY: dist demo serve test lint bench soak fuzz sanitize gpu-check licenses packages image release-check toolchain clean
 
@@ -59,7 +60,8 @@ fuzz: toolchain
 	$(call ASAN,$(COVERAGE)) NVCC= cargo build --locked --package rustops-fuzz --features libfuzzer
 	for target in $(TARGETS); do \
 	  mkdir -p target/fuzz/$$target && FUZZ_TARGET=$$target target/fuzz/$(HOST)/debug/fuzz target/fuzz/$$target \
-	    -artifact_prefix=target/fuzz/$$target- -max_total_time=$(SECONDS) -timeout=10 -print_final_stats=1 $(ARGS) || exit; \
+	    -artifact_prefix=target/fuzz/$$target- -max_total_time=$(SECONDS) -timeout=10 -len_control=0 -max_len=$(LONGEST) \
+	    -print_final_stats=1 $(ARGS) || exit; \
 	done
 
 # At each switch between the CUDA simulator's stacks, the sanitizer would clear up to 64 MiB of its records.

@@ -4,10 +4,10 @@ import argparse
 import signal
 import sys
 
-from soak import cycles, scaling, traffic
+from soak import cycles, memcheck, scaling, traffic
 from soak.report import Report
 
-PARTS = ("calm", "stormy", "cycles", "scaling")
+PARTS = ("calm", "stormy", "cycles", "scaling", "valgrind")
 
 
 def main() -> int:
@@ -27,6 +27,8 @@ def main() -> int:
         cycles.run(report, options.cycles)
     if "scaling" in options.parts:
         scaling.run(report)
+    if "valgrind" in options.parts:
+        memcheck.run(report)
     return int(bool(report.failures))
 
 

@@ -3,10 +3,10 @@
 use std::collections::HashMap;
 
 use protobuf::Message;
-use sysinfo::{MemoryRefreshKind, RefreshKind, System};
 
 use super::nodes::FunctionName;
 use super::onnx::{Function, Model, Node};
+use crate::memory::room;
 use crate::{Result, bail, ensure};
 
 /// Where protobuf ends.
@@ -54,12 +54,7 @@ pub fn check_weight_bytes(bytes: u64) -> Result<()> {
     if bytes == 0 {
         return Ok(());
     }
-    let system = System::new_with_specifics(
-        RefreshKind::nothing().with_memory(MemoryRefreshKind::nothing().with_ram()),
-    );
-    // A host that does not tell its memory gets no limit.
-    let Ok(system) = system else { return Ok(()) };
-    let limit = system.cgroup_limits().map_or(system.total_memory(), |limits| limits.total_memory) / 3;
+    let limit = room::total()? as u64 / 3;
     ensure!(
         bytes <= limit,
         "the model's weights take {} MiB, which is over the limit of a third of the memory ({} MiB)",

@@ -116,6 +116,8 @@ def recurrent(gates):
 
 # The shapes that must work, the fatal one, the constants and the attributes.
 EMPTIES = {
+    "ConvTranspose": ([(1, 1, 2, 2, 2)], (1, 1, 0, 2, 2), {"w": ones(1, 2, 3, 3, 3), "b": ones(2)}, {}),
+    "Unique": ([(3, 2)], (3, 0), {}, {"axis": 0}),
     "InstanceNormalization": ([(1, 2, 3), (0, 2, 3)], (1, 2, 0), {"s": ones(2), "b": ones(2)}, {}),
     "RoiAlign": ([(1, 2, 3, 3)], (1, 2, 3, 0), {"r": ones(1, 4), "i": np.array([0])}, {"mode": "max"}),
     "GRU": ([(2, 1, 3)], (2, 0, 3), *recurrent(3)),
@@ -124,6 +126,9 @@ EMPTIES = {
 OLD_EMPTIES = {
     "Einsum": ([(3, 4)], (0, 4), {"w": ones(4, 2)}, {"equation": "ij,jk->ik"}),
     "GatherND": ([(1, 4)], (0, 4), {"i": np.array([[0]])}, {"batch_dims": 1}),
+    "DFT": ([(1, 4, 1)], (1, 0, 1), {}, {}),
+    "LpNormalization": ([(2, 3), (0, 3)], (2, 0), {}, {}),
+    "RNN": ([(2, 1, 3)], (0, 1, 3), *recurrent(1)),
     "LRN": ([(1, 4, 2, 2), (0, 4, 2, 2)], (1, 0, 2, 2), {}, {"size": 3}),
     "OneHot": ([(2,)], (0,), {"depth": np.float32(3), "values": np.float32([0, 1])}, {}),
     "TopK": ([(3, 4)], (0, 4), {"k": np.array([2])}, {}),

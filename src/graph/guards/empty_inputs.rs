@@ -4,7 +4,7 @@ use super::Risk;
 use super::builder::Guard;
 use crate::graph::onnx::Node;
 use crate::graph::types::Scope;
-use crate::ops::Attribute;
+use crate::ops::{Attribute, Attributes};
 use crate::tensor::DType;
 
 /// What, if it is 0, leaves the kernel nothing to do. A detector that finds nothing relies on that.
@@ -16,8 +16,11 @@ enum Work {
     Batch,
     ElementsOf(usize),
     ValueOf(usize),
+    /// Any size but that along the node's `axis`, which is the last by default.
+    OtherAxes,
 }
 
+#[derive(Clone, Copy)]
 struct Weakness {
     op: &'static str,
     /// The input that the guard multiplies: a small one, where there is one.
@@ -28,19 +31,32 @@ struct Weakness {
 }
 
 const WEAKNESSES: &[Weakness] = &[
+    Weakness { op: "ConvTranspose", carrier: 0, work: Work::Batch, mended: None },
     Weakness { op: "InstanceNormalization", carrier: 1, work: Work::Batch, mended: None },
     Weakness { op: "RoiAlign", carrier: 2, work: Work::ElementsOf(2), mended: None },
     Weakness { op: "GRU", carrier: 0, work: Work::Unknown, mended: None },
     Weakness { op: "LSTM", carrier: 0, work: Work::Unknown, mended: None },
+    Weakness { op: "Unique", carrier: 0, work: Work::Batch, mended: None },
+    Weakness { op: "DFT", carrier: 0, work: Work::Batch, mended: Some(32) },
     Weakness { op: "Einsum", carrier: 0, work: Work::Unknown, mended: Some(32) },
     Weakness { op: "GatherND", carrier: 1, work: Work::ElementsOf(1), mended: Some(32) },
+    Weakness { op: "LpNormalization", carrier: 0, work: Work::OtherAxes, mended: Some(32) },
     Weakness { op: "LRN", carrier: 0, work: Work::Batch, mended: Some(32) },
     Weakness { op: "OneHot", carrier: 0, work: Work::Unknown, mended: Some(32) },
+    Weakness { op: "RNN", carrier: 0, work: Work::Unknown, mended: Some(32) },
     Weakness { op: "TopK", carrier: 1, work: Work::ValueOf(1), mended: Some(32) },
 ];
 
-fn weakness(node: &Node) -> Option<&'static Weakness> {
-    WEAKNESSES.iter().find(|weakness| node.is(weakness.op) && node.input.len() > weakness.carrier)
+fn weakness(node: &Node) -> Option<Weakness> {
+    let found =
+        *WEAKNESSES.iter().find(|weakness| node.is(weakness.op) && node.input.len() > weakness.carrier)?;
+    match found.op {
+        "ConvTranspose" if node.input.get(2).is_some_and(|bias| !bias.is_empty()) => {
+            Some(Weakness { carrier: 2, ..found })
+        }
+        "Unique" => node.get("axis").and(Some(found)),
+        _ => Some(found),
+    }
 }
 
 pub fn risk(node: &Node, scope: &Scope, release: u32) -> Option<Risk> {
@@ -51,9 +67,18 @@ pub fn risk(node: &Node, scope: &Scope, release: u32) -> Option<Risk> {
 }
 
 pub fn guard(node: &mut Node, dtype: DType) -> Vec<Node> {
-    let Some(&Weakness { carrier, work, .. }) = weakness(node) else { return Vec::new() };
+    let Some(Weakness { carrier, work, .. }) = weakness(node) else { return Vec::new() };
     let mut guard = Guard::new(node, DType::I64);
-    let mut size = guard.add("Size", &[&node.input[0]]);
+    let along = |guard: &mut Guard, axis| {
+        let (shape, axis) = (guard.add("Shape", &[&node.input[0]]), guard.constant(&[], axis));
+        guard.add("Gather", &[&shape, &axis])
+    };
+    let mut size = match work {
+        Work::OtherAxes => {
+            along(&mut guard, Attributes(&|name| node.get(name)).int("axis", None).unwrap_or(-1))
+        }
+        _ => guard.add("Size", &[&node.input[0]]),
+    };
     for operand in node.input.iter().skip(1).filter(|_| node.is("Einsum")) {
         let own = guard.add("Size", &[operand]);
         size = guard.add("Mul", &[&size, &own]);
@@ -61,10 +86,7 @@ pub fn guard(node: &mut Node, dtype: DType) -> Vec<Node> {
     let mut is_fatal = guard.equals(&size, 0);
     let divides_by_batch = matches!(node.get("batch_dims"), Some(Attribute::Ints(axes)) if axes != [0]);
     let work = match work {
-        Work::Batch => {
-            let (shape, first) = (guard.add("Shape", &[&node.input[0]]), guard.constant(&[], 0));
-            Some(guard.add("Gather", &[&shape, &first]))
-        }
+        Work::Batch => Some(along(&mut guard, 0)),
         Work::ElementsOf(at) if !divides_by_batch => Some(guard.add("Size", &[&node.input[at]])),
         Work::ValueOf(at) => Some(node.input[at].clone()),
         _ => None,

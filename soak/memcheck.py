@@ -1,0 +1,34 @@
+"""A little of the stormy traffic, with the whole server under valgrind."""
+
+import tempfile
+from collections import Counter
+from pathlib import Path
+from xml.etree import ElementTree
+
+from harness.server import Server
+from soak.report import Report
+from soak.traffic import OUTCOMES, Traffic
+
+REQUESTS = 2000
+OUR_LIBRARY = "libtriton_rustops.so"
+
+
+def run(report: Report) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        log = Path(folder) / "memcheck.xml"
+        valgrind = ["valgrind", "--fair-sched=yes", "--num-callers=60", "--xml=yes", f"--xml-file={log}"]
+        launcher = ["env", "RUST_BACKTRACE=0", *valgrind, "--show-leak-kinds=definite"]
+        with Server(launcher=launcher, flags=["--exit-timeout-secs=60"]) as server:
+            outcomes = Traffic(server).stormy_round(REQUESTS, seed=0)
+        errors = ElementTree.parse(log).findall("error")
+
+    ours = [error for error in errors if any(OUR_LIBRARY in (obj.text or "") for obj in error.iter("obj"))]
+    report.check(f"{outcomes.total()} requests under valgrind", outcomes.keys() <= set(OUTCOMES))
+    report.check(f"{len(ours)} reports pass through rustops, of {len(errors)}", not ours)
+    for text, count in Counter(map(summary, ours)).items():
+        report.note(f"{count} of {text}")
+
+
+def summary(error: ElementTree.Element) -> str:
+    frames = [frame.findtext("fn") or Path(frame.findtext("obj", "")).name for frame in error.iter("frame")]
+    return f"{error.findtext('kind')}: {' < '.join(frames[:12])}"
