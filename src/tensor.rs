@@ -105,7 +105,7 @@ impl HostTensor {
 
     /// As [`filled`](Self::filled), for a shape that may be more than memory holds.
     pub fn try_filled(dtype: DType, shape: &[usize], byte: u8) -> Result<Self> {
-        let words = crate::cpu::lists::zeros(byte_len(dtype, shape).div_ceil(8))?;
+        let words = crate::memory::room::zeros(byte_len(dtype, shape).div_ceil(8))?;
         Ok(Self { dtype, shape: shape.to_vec(), words }.fill(byte))
     }
 

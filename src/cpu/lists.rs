@@ -1,9 +1,9 @@
-//! Lists whose length a request or a model decides, so that a lack of memory must be an error.
+//! A list whose length a request or a model decides, so that a lack of memory must be an error.
 
 use std::ops::{Deref, DerefMut};
 
 use super::{Cpu, Scratch};
-use crate::{Error, Result};
+use crate::Result;
 
 /// A list in scratch memory, whose capacity is fixed.
 pub struct ScratchList<'a, T> {
@@ -49,20 +49,4 @@ impl<T> DerefMut for ScratchList<'_, T> {
         // SAFETY: as in `deref`, and the borrow is exclusive.
         unsafe { std::slice::from_raw_parts_mut(self.room.start(), self.len) }
     }
-}
-
-/// An empty vector that will take `capacity` items without growing. It is for what outlives a call.
-pub fn reserved<T>(capacity: usize) -> Result<Vec<T>> {
-    let mut items = Vec::new();
-    items.try_reserve_exact(capacity).map_err(|_| {
-        Error::unavailable(format!("out of memory for {capacity} items of {} bytes", size_of::<T>()))
-    })?;
-    Ok(items)
-}
-
-/// As [`reserved`], but full.
-pub fn zeros<T: Default + Clone>(len: usize) -> Result<Vec<T>> {
-    let mut items = reserved(len)?;
-    items.resize(len, T::default());
-    Ok(items)
 }

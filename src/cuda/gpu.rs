@@ -14,6 +14,7 @@ use super::faults::Faults;
 use super::modules::Kernel;
 use super::stream::{StreamState, queue_copy};
 use super::{Fault, Floats, Gemm, Pointer, View};
+use crate::memory::room;
 use crate::tensor::{DType, element_count};
 use crate::{Error, Result};
 
@@ -148,8 +149,11 @@ impl<'a> Gpu<'a> {
     /// Puts a small table into workspace.
     pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Pointer<T>> {
         let table = self.workspace(&[values.len()])?;
+        // `values` may be pinned, and would then be read only later.
+        let mut pageable = room::with_capacity(values.len())?;
+        pageable.extend_from_slice(values);
         // SAFETY: the sizes match, and the driver has read pageable memory by the time it returns.
-        unsafe { self.copy(table, Pointer::new(values.to_vec().as_ptr().cast()), values.len()) }?;
+        unsafe { self.copy(table, Pointer::new(pageable.as_ptr().cast()), values.len()) }?;
         Ok(table)
     }
 

@@ -65,6 +65,7 @@ fn reserve<T>(count: usize) -> Result<Vec<T>> {
     values.try_reserve_exact(count).map(|()| values).map_err(refused)
 }
 
+/// As [`with_capacity`], but full.
 pub fn zeros<T: Default + Clone>(count: usize) -> Result<Vec<T>> {
     let mut values = with_capacity(count)?;
     values.resize(count, T::default());

@@ -83,6 +83,7 @@ impl Prepared {
     ) -> Result<Self> {
         graph::refuse_private_ops(&file.model)?;
         let has_external_data = file.read_external_data()?;
+        file.ensure_room_to_load(options.rewrites())?;
         let mut changed = has_external_data | graph::validate(&mut file.model)?;
         changed |= graph::claim(&mut file.model)?;
         if options.rewrites() {
@@ -108,7 +109,9 @@ impl Prepared {
         }
         let is_large = has_external_data || !file.fits_protobuf();
         let external = if is_large { file.move_out_initializers() } else { Vec::new() };
-        Ok(Self { bytes: Some(file.to_bytes()?), file, external })
+        let bytes = file.to_bytes()?;
+        room::ensure_room(bytes.len())?;
+        Ok(Self { bytes: Some(bytes), file, external })
     }
 
     fn commit(&self, runtime: &Runtime, options: &SessionOptions) -> Result<ort::session::Session> {

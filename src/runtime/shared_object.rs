@@ -1,6 +1,7 @@
 //! Opening shared libraries, with errors that say what to do.
 
 use std::fs::File;
+use std::mem::ManuallyDrop;
 use std::path::Path;
 
 use libloading::os::unix::{Library, RTLD_NOW};
@@ -8,7 +9,7 @@ use libloading::os::unix::{Library, RTLD_NOW};
 use crate::{Error, Result, bail};
 
 /// Opens a library for good: neither ORT nor an op library survives being unloaded.
-pub fn open(path: &Path, flags: i32) -> Result<&'static Library> {
+pub fn open(path: &Path, flags: i32) -> Result<ManuallyDrop<Library>> {
     // The loader maps a file that was cut short, and then dies of SIGBUS.
     if let Ok(file) = File::open(path)
         && let Err(cause) = object::File::parse(&object::ReadCache::new(file))
@@ -17,7 +18,7 @@ pub fn open(path: &Path, flags: i32) -> Result<&'static Library> {
     }
     // SAFETY: the operator chose this library, and so trusts its initialisers.
     match unsafe { Library::open(Some(path), RTLD_NOW | flags) } {
-        Ok(library) => Ok(Box::leak(Box::new(library))),
+        Ok(library) => Ok(ManuallyDrop::new(library)),
         Err(error) => {
             let cause = std::error::Error::source(&error).map_or(error.to_string(), ToString::to_string);
             Err(Error::unavailable(format!("cannot load {}: {}", path.display(), explain(path, &cause))))

@@ -109,3 +109,19 @@ def test_a_huge_shape_with_no_data(server, name, shape, dtype, reason):
     tensor.set_shape(shape)
     with pytest.raises(InferenceServerException, match=reason):
         client.raw.infer(name, [tensor])
+
+
+@pytest.mark.parametrize("spare", [100, 250, 400])
+def test_a_model_that_there_is_no_room_to_load(spare):
+    """Its weights take 144 MiB, and loading takes four times that."""
+    node, weights = (
+        make_node("Conv", ["x", "w"], ["y"], pads=[1] * 4),
+        {"w": np.ones((2048, 2048, 3, 3), np.float32)},
+    )
+    model = graphs.model([node], [value("x", [1, 2048, 8, 8])], [value("y", [1, 2048, 8, 8])], weights)
+    with Server() as server:
+        server.load("small", inflater())
+        server.cap_memory(server.status("VmData") // 1024 + spare)
+        with pytest.raises(InferenceServerException, match="out of memory"):
+            server.load("large", model)
+        assert server.http.infer("small", inflating(2))["y"] == 7

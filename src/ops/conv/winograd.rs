@@ -15,10 +15,10 @@ use super::output::{Output, runs};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::gemm::{self, BAND, Row, TILE};
-use crate::cpu::lists::zeros;
 use crate::cpu::panel::RowPlans;
 use crate::cpu::simd::{MAX_LANES, lanes, load, prefetch, store};
 use crate::cpu::tiling::{Tiling, Work};
+use crate::memory::room::zeros;
 
 const POSITIONS: usize = 36;
 
