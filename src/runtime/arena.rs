@@ -45,7 +45,6 @@ impl Arena {
         Ok(arena)
     }
 
-    /// Aligned to a cache line.
     pub fn allocate(&self, bytes: usize) -> Option<NonNull<u8>> {
         // SAFETY: the arena is live, and made for concurrent use.
         NonNull::new(unsafe { get!(AllocatorAlloc(self.allocator.get(), bytes)) }.ok()?.cast())

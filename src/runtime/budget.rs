@@ -2,7 +2,6 @@
 //!
 //! An arena's own limit does not serve: it counts memory that was never touched, and wraps around past weights.
 
-use std::alloc::Layout;
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
@@ -18,6 +17,11 @@ use super::arena::Arena;
 use crate::error::guard;
 use crate::memory::room::{self, Mebibytes, SMALLEST_CHECKED};
 use crate::{Error, Result};
+
+/// What ORT's kernels expect.
+const ALIGNMENT: usize = 64;
+/// The C heap keeps such blocks for each thread, where the arena would take a lock that all models share.
+const LARGEST_ON_HEAP: usize = 32 << 10;
 
 thread_local! {
     static IS_LOADING: Cell<bool> = const { Cell::new(false) };
@@ -42,13 +46,13 @@ pub struct Budget {
     vouched: AtomicUsize,
 }
 
-/// Comes before each block, and keeps it aligned to a cache line.
-#[repr(C, align(64))]
+/// Lies just before each block.
+#[derive(Clone, Copy)]
 struct Header {
-    /// With the header.
-    layout: Layout,
-    /// Weights stay out of the arena, where they would keep a whole part from being given back.
-    is_weight: bool,
+    start: NonNull<u8>,
+    /// With the header and the alignment.
+    size: usize,
+    is_on_heap: bool,
 }
 
 impl Budget {
@@ -110,24 +114,28 @@ impl Budget {
         result.map_err(|error| self.explain(error))
     }
 
-    fn take(&self, bytes: usize) -> Option<NonNull<Header>> {
-        let layout =
-            Layout::from_size_align(bytes.checked_add(size_of::<Header>())?, align_of::<Header>()).ok()?;
-        let (size, is_weight) = (layout.size(), IS_LOADING.get());
+    fn take(&self, bytes: usize) -> Option<NonNull<u8>> {
+        let size = bytes.checked_add(size_of::<Header>() + ALIGNMENT)?;
+        // In the arena, a weight would keep a whole part from being given back.
+        let is_on_heap = size <= LARGEST_ON_HEAP || IS_LOADING.get();
         let add = |used: usize| used.checked_add(size).filter(|&used| used <= self.limit);
         let used = self.used.fetch_update(Relaxed, Relaxed, add).ok()? + size;
-        let block = self.has_room(used, size).then(|| match is_weight {
-            // SAFETY: the size is not zero.
-            true => NonNull::new(unsafe { std::alloc::alloc(layout) }),
+        let start = self.has_room(used, size).then(|| match is_on_heap {
+            // SAFETY: any size may be asked for.
+            true => NonNull::new(unsafe { libc::malloc(size) }.cast()),
             false => self.arena.allocate(size),
         });
-        let Some(header) = block.flatten().map(NonNull::cast) else {
+        let Some(start) = start.flatten() else {
             self.used.fetch_sub(size, Relaxed);
             return None;
         };
-        // SAFETY: the block is new, and has the header's alignment.
-        unsafe { header.write(Header { layout, is_weight }) };
-        Some(header)
+        // SAFETY: `size` leaves room for the header and for the alignment.
+        unsafe {
+            let block = start.add(size_of::<Header>());
+            let block = block.add(block.align_offset(ALIGNMENT));
+            block.cast::<Header>().sub(1).write(Header { start, size, is_on_heap });
+            Some(block)
+        }
     }
 
     /// Asks the system only about a large block or a new peak.
@@ -147,8 +155,8 @@ unsafe extern "C-unwind" fn allocate(budget: *const Budget, bytes: usize) -> *mu
     if bytes == 0 {
         return ptr::null_mut();
     }
-    // SAFETY: ORT passes the budget that it was given, and the block goes on after its header.
-    unsafe { (*budget).take(bytes).map_or_else(throw_bad_alloc, |header| header.add(1).as_ptr().cast()) }
+    // SAFETY: ORT passes the budget that it was given.
+    unsafe { &*budget }.take(bytes).map_or_else(throw_bad_alloc, |block| block.as_ptr().cast())
 }
 
 /// ORT would write through a null, and expects a C++ exception instead. Its own allocator can be made to throw one.
@@ -165,13 +173,12 @@ unsafe extern "C" fn free(budget: *const Budget, block: *mut c_void) {
     let Some(block) = NonNull::new(block) else { return };
     // SAFETY: the block came from `allocate`, on this budget.
     unsafe {
-        let header = block.cast::<Header>().sub(1);
-        let Header { layout, is_weight } = header.read();
-        match is_weight {
-            true => std::alloc::dealloc(header.as_ptr().cast(), layout),
-            false => (*budget).arena.free(header.cast()),
+        let Header { start, size, is_on_heap } = block.cast::<Header>().sub(1).read();
+        match is_on_heap {
+            true => libc::free(start.as_ptr().cast()),
+            false => (*budget).arena.free(start),
         }
-        (*budget).used.fetch_sub(layout.size(), Relaxed);
+        (*budget).used.fetch_sub(size, Relaxed);
     }
 }
 
