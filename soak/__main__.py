@@ -14,7 +14,7 @@ def main() -> int:
     parser = argparse.ArgumentParser(prog="make soak")
     parser.add_argument("--parts", nargs="+", choices=PARTS, default=PARTS)
     parser.add_argument("--requests", type=int, default=100_000, help="after the warm-up")
-    parser.add_argument("--cycles", type=int, default=100, help="of each kind, after the warm-up")
+    parser.add_argument("--cycles", type=int, default=500, help="of each kind")
     parser.add_argument("--minutes", type=int, default=30, help="after which the run fails")
     options, report = parser.parse_args(), Report()
 

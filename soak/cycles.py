@@ -16,8 +16,7 @@ from harness.server import Server
 from soak.report import Report
 from soak.traffic import ALLOWED_GROWTH
 
-WARM_UP_CYCLES = 20
-# 2.4 MB of weights, so that one lost copy in each cycle doubles the server's memory.
+# 2.4 MB of weights, so that a lost copy shows.
 LAYER = Layer(256, 256, (12, 12))
 TENSORS = LAYER.tensors()
 
@@ -44,7 +43,8 @@ def refusals(folder: Path) -> list[tuple[onnx.ModelProto | Path, str, str]]:
     ]
 
 
-def run(report: Report, cycles: int) -> None:
+def levels(cycles: int) -> dict[str, list[float]]:
+    """Resident MiB after each cycle."""
     with Server() as server:
         sound, unsound = LAYER.exported(TENSORS), refusals(server.folder)
 
@@ -62,11 +62,18 @@ def run(report: Report, cycles: int) -> None:
             else:
                 raise AssertionError(f"a model loaded that should have failed with '{reason}'")
 
-        def repeat(cycle: Callable[[int], None], count: int) -> float:
-            for index in range(count):
-                cycle(index)
-            return server.settled_memory()
+        def level_after(cycle: Callable[[int], None], index: int) -> float:
+            cycle(index)
+            return server.status("VmRSS") / 1024
 
-        for cycle in (good, failed):
-            levels = [repeat(cycle, count) for count in (WARM_UP_CYCLES, *[-(-cycles // 5)] * 5)]
-            report.levels(f"{cycles} {cycle.__name__} load cycles", levels, ALLOWED_GROWTH)
+        return {cycle.__name__: [level_after(cycle, n) for n in range(cycles)] for cycle in (good, failed)}
+
+
+def run(report: Report, cycles: int) -> None:
+    """The first two fifths are the warm-up, in which the C heap's arenas each meet a load."""
+    for kind, readings in levels(cycles).items():
+        fifths = [float(np.median(fifth)) for fifth in np.array_split(readings, 5)]
+        report.check(
+            f"{cycles} {kind} load cycles, median MiB by fifths: {', '.join(f'{n:.1f}' for n in fifths)}",
+            fifths[-1] <= fifths[2] * (1 + ALLOWED_GROWTH),
+        )

@@ -10,6 +10,7 @@ from harness import graphs, sampling, small_network
 from harness.deform_conv import CONSTANTS, Layer
 from harness.detections import Scene, batched_attributes
 from harness.graphs import Tensors
+from harness.repository import parameters
 from harness.server import Server
 from soak.report import Report
 
@@ -18,7 +19,7 @@ Job = tuple[onnx.ModelProto, Tensors]
 CAP_MIB = 6144
 # A job ten times as large leaves the caches, so half as much again is allowed.
 ALLOWED_RATIO = 15
-ONE_INSTANCE = "instance_group { count: 1 kind: KIND_CPU }"
+CONFIG = "instance_group { count: 1 kind: KIND_CPU }" + parameters(batching="off")
 
 
 def network(area: int, images: int) -> Job:
@@ -71,7 +72,7 @@ def measure(job: Job) -> tuple[float, float]:
     model, inputs = job
     with Server() as server:
         server.cap_memory(CAP_MIB)
-        server.load("job", model, ONE_INSTANCE)
+        server.load("job", model, CONFIG)
         before, totals, deadline = server.status("VmRSS"), [0], time.monotonic() + 2
         while len(totals) <= 3 or time.monotonic() < deadline:
             server.http.infer("job", inputs)

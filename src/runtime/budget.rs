@@ -21,7 +21,7 @@ use crate::{Error, Result};
 /// What ORT's kernels expect.
 const ALIGNMENT: usize = 64;
 /// The C heap keeps such blocks for each thread, where the arena would take a lock that all models share.
-const LARGEST_ON_HEAP: usize = 32 << 10;
+const LARGEST_ON_HEAP: usize = 1 << 10;
 
 thread_local! {
     static IS_LOADING: Cell<bool> = const { Cell::new(false) };

@@ -9,7 +9,6 @@ from harness.detections import Scene, by_class
 from harness.graphs import value
 from harness.server import Server
 from soak import cycles
-from soak.report import Report
 
 
 def test_ten_thousand_requests_to_ops_that_use_scratch():
@@ -30,8 +29,9 @@ def test_ten_thousand_requests_to_ops_that_use_scratch():
 
 
 def test_load_cycles():
-    cycles.run(report := Report(), 25)
-    assert report.failures == []
+    """One copy of the weights lost in each cycle would add 70 MiB. The C heap swings by 10."""
+    for levels in cycles.levels(40).values():
+        assert np.median(levels[-10:]) - np.median(levels[:10]) < 20
 
 
 def test_four_instances_hold_one_copy_of_the_weights():
