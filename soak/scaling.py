@@ -22,25 +22,29 @@ ALLOWED_RATIO = 15
 CONFIG = "instance_group { count: 1 kind: KIND_CPU }" + parameters(batching="off")
 
 
+def grown(height: int, width: int, area: int) -> tuple[int, int]:
+    return round(height * area**0.5), round(width * area**0.5)
+
+
 def network(area: int, images: int) -> Job:
-    image = sampling.features(images, 3, 736, 1280 * area)
+    image = sampling.features(images, 3, *grown(736, 1280, area))
     return small_network.network(), {small_network.INPUT: image}
 
 
 def deformable(area: int, images: int) -> Job:
-    layer = Layer(128, 128, (92, 160 * area), images=images)
+    layer = Layer(128, 128, grown(92, 160, area), images=images)
     tensors = layer.tensors()
     return layer.exported(tensors), graphs.feed(tensors, CONSTANTS)
 
 
 def pooling(boxes: int, area: int) -> Job:
-    rois = sampling.proposals(1000 * boxes, (800, 1344 * area))
-    node = sampling.pyramid(rois, (1, 256, 200, 336 * area), 7, sampling_ratio=0)
+    rois = sampling.proposals(1000 * boxes, grown(800, 1344, area))
+    node = sampling.pyramid(rois, (1, 256, *grown(200, 336, area)), 7, sampling_ratio=0)
     return node.model(), node.inputs
 
 
 def attention(area: int) -> Job:
-    node = sampling.deform_attention([(100 >> level, 168 * area >> level) for level in range(4)], (8, 32))
+    node = sampling.deform_attention([grown(100 >> level, 168 >> level, area) for level in range(4)], (8, 32))
     return node.model(), node.inputs
 
 
@@ -68,7 +72,7 @@ JOBS: dict[str, Callable[[int], Job]] = {
 
 
 def measure(job: Job) -> tuple[float, float]:
-    """The best time in the backend, in ms, and the most that the requests added to the server, in MiB."""
+    """The best time of the run itself, in ms, and the most that the requests added to the server, in MiB."""
     model, inputs = job
     with Server() as server:
         server.cap_memory(CAP_MIB)
@@ -76,8 +80,7 @@ def measure(job: Job) -> tuple[float, float]:
         before, totals, deadline = server.status("VmRSS"), [0], time.monotonic() + 2
         while len(totals) <= 3 or time.monotonic() < deadline:
             server.http.infer("job", inputs)
-            phases = server.statistics("job")["inference_stats"]
-            totals.append(sum(phases[f"compute_{phase}"]["ns"] for phase in ("input", "infer", "output")))
+            totals.append(server.statistics("job")["inference_stats"]["compute_infer"]["ns"])
         return float(np.diff(totals).min()) / 1e6, (server.status("VmHWM") - before) / 1024
 
 
@@ -85,7 +88,7 @@ def run(report: Report) -> None:
     for title, job in JOBS.items():
         (time_1, memory_1), (time_10, memory_10) = measure(job(1)), measure(job(10))
         report.check(
-            f"{title}: {time_1:.1f} to {time_10:.1f} ms ({time_10 / time_1:.1f}x), "
+            f"{title}: {time_1:.3g} to {time_10:.3g} ms ({time_10 / time_1:.1f}x), "
             f"{memory_1:.0f} to {memory_10:.0f} MiB ({memory_10 / memory_1:.1f}x)",
             max(time_10 / time_1, memory_10 / memory_1) <= ALLOWED_RATIO,
         )

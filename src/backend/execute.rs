@@ -76,7 +76,9 @@ impl InstanceState {
         let result = result.and(self.mover.wait());
         timing.ended = now();
         drop(outputs);
-        if let Some(Err(error)) = self.budget.filter(|_| self.shrinks).map(Budget::shrink) {
+        if let Some(Err(error)) =
+            self.budget.filter(|budget| self.shrinks || budget.is_tight()).map(Budget::shrink)
+        {
             tracing::error!("cannot shrink the arena: {error}");
         }
 

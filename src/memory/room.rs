@@ -3,6 +3,7 @@
 //! Linux grants an allocation that a container has no room for, and kills the process when it is written.
 
 use std::fmt;
+use std::sync::OnceLock;
 
 use sysinfo::{CGroupLimits, ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -10,6 +11,8 @@ use crate::{Error, Result};
 
 /// Asking the system takes a fraction of a millisecond, which only a large buffer is worth.
 pub const SMALLEST_CHECKED: usize = 64 << 20;
+
+static RELEASE: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
 
 /// A size for messages.
 pub struct Mebibytes(pub usize);
@@ -36,21 +39,39 @@ pub fn total() -> Result<usize> {
     Ok(limits.map_or(system.total_memory(), |limits| limits.total_memory) as usize)
 }
 
+/// The bytes that the process can take now.
+pub fn free() -> Result<usize> {
+    let (system, limits) = survey()?;
+    // A container's own count of free memory leaves out the file cache, which would make way.
+    let in_container = limits.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
+    Ok(in_container.min(system.available_memory() + system.free_swap()) as usize)
+}
+
+/// Has `release` called before [`ensure_room`] gives up. Only the first call counts.
+pub fn when_short(release: impl Fn() + Send + Sync + 'static) {
+    let _ = RELEASE.set(Box::new(release));
+}
+
 /// Fails unless `bytes` more fit now. For memory that others allocate, and abort the process if they cannot.
 pub fn ensure_room(bytes: usize) -> Result<()> {
     if bytes < SMALLEST_CHECKED {
         return Ok(());
     }
-    let (system, limits) = survey()?;
-    // A container's own count of free memory leaves out the file cache, which would make way.
-    let in_container = limits.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    let free = in_container.min(system.available_memory() + system.free_swap()) as usize;
-    if bytes > free {
-        let (bytes, free) = (Mebibytes(bytes), Mebibytes(free));
-        return Err(Error::unavailable(format!("out of memory: {bytes} are needed, and {free} are free")));
-    }
-    // This meets the process's own resource limits.
-    reserve::<u8>(bytes).map(|probe| drop(std::hint::black_box(probe)))
+    let check = || {
+        let free = free()?;
+        if bytes > free {
+            let (bytes, free) = (Mebibytes(bytes), Mebibytes(free));
+            return Err(Error::unavailable(format!(
+                "out of memory: {bytes} are needed, and {free} are free"
+            )));
+        }
+        // This meets the process's own resource limits.
+        reserve::<u8>(bytes).map(|probe| drop(std::hint::black_box(probe)))
+    };
+    check().or_else(|error| {
+        RELEASE.get().ok_or(error)?();
+        check()
+    })
 }
 
 /// An empty list with room for `count` values.

@@ -17,6 +17,10 @@ use crate::tensor::DType;
 /// The run option that gives idle parts of arenas back to the system.
 pub const SHRINKAGE: &str = "memory.enable_memory_arena_shrinkage";
 
+/// An arena never gives its first part back. One this large is not on the C heap, where parts that come and go would
+/// leave pages behind in every thread's share.
+const FIRST_PART: usize = 32 << 20;
+
 /// ORT makes an arena only for a session, and shrinks it only after a run. This one's graph does nothing.
 pub(super) struct Arena {
     allocator: Owned<sys::OrtAllocator>,
@@ -40,8 +44,8 @@ impl Arena {
             )?
         };
         let arena = Self { allocator, idle: Mutex::new(Runner::new(Arc::new(session))?) };
-        // An arena never gives back its first part, so that must be a small one.
-        arena.allocate(1);
+        // SAFETY: the memory is new.
+        arena.allocate(FIRST_PART).inspect(|&memory| unsafe { arena.free(memory) });
         Ok(arena)
     }
 

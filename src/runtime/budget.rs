@@ -5,8 +5,8 @@
 use std::cell::Cell;
 use std::ffi::c_void;
 use std::ptr::{self, NonNull};
-use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use ort::{AsPointer, sys};
 use parking_lot::Mutex;
@@ -22,6 +22,9 @@ use crate::{Error, Result};
 const ALIGNMENT: usize = 64;
 /// The C heap keeps such blocks for each thread, where the arena would take a lock that all models share.
 const LARGEST_ON_HEAP: usize = 1 << 10;
+
+/// One part in this many of all memory is left for the requests that Triton has yet to receive.
+const SPARE_SHARE: usize = 8;
 
 thread_local! {
     static IS_LOADING: Cell<bool> = const { Cell::new(false) };
@@ -44,6 +47,7 @@ pub struct Budget {
     used: AtomicUsize,
     /// The last peak at which the system had [`SMALLEST_CHECKED`] to spare.
     vouched: AtomicUsize,
+    is_tight: AtomicBool,
 }
 
 /// Lies just before each block.
@@ -64,7 +68,7 @@ impl Budget {
             return Ok(budget);
         }
         let (kind, memory) = (sys::OrtAllocatorType::OrtDeviceAllocator, sys::OrtMemType::OrtMemTypeDefault);
-        let budget: &Self = Box::leak(Box::new(Self {
+        let budget: &'static Self = Box::leak(Box::new(Self {
             version: sys::ORT_API_VERSION,
             allocate,
             free,
@@ -78,7 +82,9 @@ impl Budget {
             limit,
             used: AtomicUsize::new(0),
             vouched: AtomicUsize::new(0),
+            is_tight: AtomicBool::new(false),
         }));
+        room::when_short(|| _ = budget.shrink());
         let (environment, table) = (runtime.environment.ptr().cast_mut(), ptr::from_ref(budget).cast_mut());
         // SAFETY: both live for ever, and ORT only reads the table.
         match unsafe { call!(RegisterAllocator(environment, table.cast())) } {
@@ -88,19 +94,25 @@ impl Budget {
         }
     }
 
+    /// Whether a run has left Triton so little memory that the arena should not keep what it took.
+    pub fn is_tight(&self) -> bool {
+        self.is_tight.load(Relaxed)
+    }
+
     /// Gives the memory that no tensor is using back to the system.
     pub fn shrink(&self) -> Result<()> {
+        self.is_tight.store(false, Relaxed);
         self.vouched.fetch_min(self.used.load(Relaxed), Relaxed);
         self.arena.shrink()
     }
 
-    /// Names the limit in an error that a lack of memory caused, and gives back what the failed work took.
+    /// Names the limit in an error that a lack of memory caused.
     pub fn explain(&self, error: Error) -> Error {
         let message = error.message.replace("std::bad_alloc", "out of memory");
         if !message.contains("out of memory") {
             return error;
         }
-        let (limit, _) = (Mebibytes(self.limit), self.shrink());
+        let limit = Mebibytes(self.limit);
         Error::unavailable(format!(
             "{message}. CPU models share a limit of {limit} (memory-limit-mib), or what is free if that is less"
         ))
@@ -143,11 +155,13 @@ impl Budget {
         if size < SMALLEST_CHECKED && used <= self.vouched.load(Relaxed) + SMALLEST_CHECKED {
             return true;
         }
-        let check = || room::ensure_room(size + SMALLEST_CHECKED);
-        // What the arena has kept from earlier runs may be all that stands in the way.
-        let fits = guard(|| check().or_else(|_| self.shrink().and_then(|()| check()))).is_ok();
-        self.vouched.fetch_max(if fits { used } else { 0 }, Relaxed);
-        fits
+        let checked = guard(|| {
+            room::ensure_room(size + SMALLEST_CHECKED)?;
+            self.vouched.fetch_max(used, Relaxed);
+            self.is_tight.fetch_or(room::free()? < size + room::total()? / SPARE_SHARE, Relaxed);
+            Ok(())
+        });
+        checked.is_ok()
     }
 }
 
