@@ -14,7 +14,6 @@ from harness.graphs import value
 from harness.repository import port
 from harness.server import Server
 from soak.report import Report
-from soak.traffic import ALLOWED_GROWTH
 
 # 2.4 MB of weights, so that a lost copy shows.
 LAYER = Layer(256, 256, (12, 12))
@@ -70,10 +69,10 @@ def levels(cycles: int) -> dict[str, list[float]]:
 
 
 def run(report: Report, cycles: int) -> None:
-    """The first two fifths are the warm-up, in which the C heap's arenas each meet a load."""
+    """Each of the C heap's arenas may come to keep a copy of the weights, so a level moves in such steps."""
     for kind, readings in levels(cycles).items():
         fifths = [float(np.median(fifth)) for fifth in np.array_split(readings, 5)]
         report.check(
             f"{cycles} {kind} load cycles, median MiB by fifths: {', '.join(f'{n:.1f}' for n in fifths)}",
-            fifths[-1] <= fifths[2] * (1 + ALLOWED_GROWTH),
+            fifths[-1] - fifths[2] <= 2 * TENSORS["weight"].nbytes / 2**20,
         )

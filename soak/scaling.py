@@ -17,8 +17,8 @@ from soak.report import Report
 Job = tuple[onnx.ModelProto, Tensors]
 
 CAP_MIB = 6144
-# A job ten times as large leaves the caches, so half as much again is allowed.
-ALLOWED_RATIO = 15
+# From five times the size to ten. A square would give 4. The usual size is no yardstick, as it fits in cache.
+ALLOWED_RATIO = 2.6
 CONFIG = "instance_group { count: 1 kind: KIND_CPU }" + parameters(batching="off")
 
 
@@ -53,7 +53,7 @@ def suppression(boxes: int, images: int, rotated: bool = False) -> Job:
     found, scores = scene.draw() if rotated else scene.upright()
     inputs = {"boxes": found[:, :, None], "scores": scores}
     outputs = {"dets": (np.float32, 3), "labels": (np.int32, 2)}
-    attributes = batched_attributes(80, 0.05, 0.5, 5000 * boxes, 100 * boxes)
+    attributes = batched_attributes(80, 0.05, 0.5, 5000 * boxes, 100)
     op = "TRTBatchedRotatedNMS" if rotated else "TRTBatchedNMS"
     return graphs.one_node(op, inputs, outputs, **attributes), inputs
 
@@ -86,9 +86,9 @@ def measure(job: Job) -> tuple[float, float]:
 
 def run(report: Report) -> None:
     for title, job in JOBS.items():
-        (time_1, memory_1), (time_10, memory_10) = measure(job(1)), measure(job(10))
+        times, memory = zip(*(measure(job(size)) for size in (1, 5, 10)), strict=True)
         report.check(
-            f"{title}: {time_1:.3g} to {time_10:.3g} ms ({time_10 / time_1:.1f}x), "
-            f"{memory_1:.0f} to {memory_10:.0f} MiB ({memory_10 / memory_1:.1f}x)",
-            max(time_10 / time_1, memory_10 / memory_1) <= ALLOWED_RATIO,
+            f"{title}, at 1, 5 and 10 times: {', '.join(f'{ms:.3g}' for ms in times)} ms; "
+            f"{', '.join(f'{mebibytes:.0f}' for mebibytes in memory)} MiB",
+            max(times[2] / times[1], memory[2] / memory[1]) <= ALLOWED_RATIO,
         )

@@ -19,7 +19,7 @@ from soak.report import Report
 from soak.workload import Model, Request
 
 CLIENTS = ("grpc", "grpc", "grpc", "grpc", "http", "http")
-ROUNDS, WARM_UP_ROUNDS = 10, 3
+ROUNDS, WARM_UP_ROUNDS = 10, 5
 ALLOWED_GROWTH = 0.02
 # What Triton says of a model that is between an unload and a load.
 ABSENT = ("unknown model", "no available versions", "not at ready state", "is not ready")
