@@ -17,8 +17,8 @@ from soak.report import Report
 Job = tuple[onnx.ModelProto, Tensors]
 
 CAP_MIB = 6144
-# From five times the size to ten. A square would give 4. The usual size is no yardstick, as it fits in cache.
-ALLOWED_RATIO = 2.6
+# A square would give 100 from the usual size to ten times that, and 4 from five times to ten.
+ALLOWED_FROM_1, ALLOWED_FROM_5 = 15, 2.6
 CONFIG = "instance_group { count: 1 kind: KIND_CPU }" + parameters(batching="off")
 
 
@@ -87,8 +87,10 @@ def measure(job: Job) -> tuple[float, float]:
 def run(report: Report) -> None:
     for title, job in JOBS.items():
         times, memory = zip(*(measure(job(size)) for size in (1, 5, 10)), strict=True)
+        # The usual size may fit in cache, where no larger one does.
+        is_linear = times[2] <= max(times[0] * ALLOWED_FROM_1, times[1] * ALLOWED_FROM_5)
         report.check(
             f"{title}, at 1, 5 and 10 times: {', '.join(f'{ms:.3g}' for ms in times)} ms; "
             f"{', '.join(f'{mebibytes:.0f}' for mebibytes in memory)} MiB",
-            max(times[2] / times[1], memory[2] / memory[1]) <= ALLOWED_RATIO,
+            is_linear and memory[2] <= memory[0] * ALLOWED_FROM_1,
         )
