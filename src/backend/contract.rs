@@ -90,6 +90,10 @@ impl Contract {
         for input in &config.batch_input {
             for name in &input.target_name {
                 let (_, dtype) = find("input", &signature.inputs, name, &input.data_type)?;
+                ensure!(
+                    matches!(dtype, DType::I32 | DType::F32),
+                    "batch_input '{name}' must be INT32 or FP32"
+                );
                 derived.push(Derived {
                     name: c_text(name),
                     dtype,
