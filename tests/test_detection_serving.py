@@ -55,5 +55,7 @@ def test_too_many_boxes_fail_the_request_and_name_the_node(server, name):
     case = replace(
         CASES["rotated"], inputs=[np.ones(shape, np.float32) for shape in [(1, 140_000, 5), (1, 1, 140_000)]]
     )
-    with pytest.raises(InferenceServerException, match=r"NMSRotated node 'node': 140000 candidates.*limit"):
+    with pytest.raises(
+        InferenceServerException, match=r"NMSRotated node 'node': 19600000000 box comparisons.*limit"
+    ):
         server.http.infer(server.load(name, case.model()), case.feed())
