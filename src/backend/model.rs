@@ -46,8 +46,9 @@ impl ModelState {
             state.unused_file = Mutex::new(Some(file));
         }
         // ORT keeps a plan for each new input shape, for ever. Clients choose the shapes.
-        let session = &mut state.parameters.session;
-        session.memory_pattern = session.memory_pattern.or(Some(state.config.has_fixed_shapes()));
+        if !state.config.has_fixed_shapes() {
+            state.parameters.session.memory_pattern.get_or_insert(false);
+        }
         Ok(state)
     }
 

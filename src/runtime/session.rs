@@ -43,6 +43,9 @@ impl Session {
         options.op_libraries = open_op_libraries(runtime, &file, &options)?;
         let signature = Signature::of(&file.model);
         let model = Prepared::new(runtime, file, &mut options, uses_tensorrt)?;
+        let has_static_shapes = graph::has_static_output_shapes(&model.file.model);
+        // Otherwise each run would reserve the first run's sizes, and then take its own as well.
+        options.memory_pattern.get_or_insert(has_static_shapes);
         let mut inner = model.commit(runtime, &options);
         // The stock backend may have made the process's environment first, without shared pools.
         if inner.as_ref().is_err_and(|error| error.message.contains("CreateEnvWithGlobalThreadPools")) {
@@ -52,7 +55,6 @@ impl Session {
         let inner = inner.map_err(|error| explain(runtime, &model.file, &options, error))?;
         HAS_LOADED.store(true, Ordering::Release);
 
-        let has_static_shapes = graph::has_static_output_shapes(&model.file.model);
         drop(model);
         // Loading has freed several copies of the weights.
         room::release_freed_memory();

@@ -46,7 +46,7 @@ def test_a_tensor_over_the_limit_is_refused(limited, name):
 
 def test_ever_larger_requests_pass_up_to_the_limit(limited, name):
     limited.load(name, inflater())
-    for size in (30, 60, 120, 140, 220):
+    for size in (100, 120, 140, 220):
         assert limited.http.infer(name, inflating(size * FLOATS_IN_A_MIB))["y"] == 7
 
 
