@@ -31,8 +31,8 @@ def network(area: int, images: int) -> Job:
     return small_network.network(), {small_network.INPUT: image}
 
 
-def deformable(area: int, images: int) -> Job:
-    layer = Layer(128, 128, grown(92, 160, area), images=images)
+def deformable(area: int) -> Job:
+    layer = Layer(128, 128, grown(92, 160, area))
     tensors = layer.tensors()
     return layer.exported(tensors), graphs.feed(tensors, CONSTANTS)
 
@@ -61,7 +61,7 @@ def suppression(boxes: int, images: int, rotated: bool = False) -> Job:
 JOBS: dict[str, Callable[[int], Job]] = {
     "A DCN network at 736 x 1280, by area": lambda times: network(times, 1),
     "The network, by batch": lambda times: network(1, times),
-    "Deformable convolution, 128 x 92 x 160, by area": lambda times: deformable(times, 1),
+    "Deformable convolution, 128 x 92 x 160, by area": deformable,
     "Deformable attention, 22,000 queries, by area": attention,
     "RoIAlign of 1,000 boxes on 800 x 1344, by boxes": lambda times: pooling(times, 1),
     "RoIAlign, by area": lambda times: pooling(1, times),

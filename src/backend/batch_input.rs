@@ -14,23 +14,19 @@ pub fn compute(kind: Kind, dtype: DType, shapes: &[&[usize]]) -> Result<HostTens
     });
     let items = shapes.iter().filter_map(|shape| shape.split_first());
     let items = items.flat_map(|(&rows, item)| std::iter::repeat_n(item, rows));
-    // The lists below abort if they get no memory. A request with no data can still claim many rows.
-    let longest = match kind {
-        Kind::MaxCountAsShape => counts.iter().copied().max().unwrap_or(0),
-        Kind::ItemShape | Kind::ItemShapeFlatten => {
-            shapes.iter().filter_map(|shape| Some(shape.first()? * shape.len())).sum()
-        }
-        _ => shapes.len(),
-    };
-    room::ensure_room(longest.saturating_mul(if kind == Kind::MaxCountAsShape { 4 } else { 24 }))?;
     let values: Vec<usize> = match kind {
         Kind::ElementCount => counts.clone(),
         Kind::AccumulatedCount => totals.collect(),
         Kind::AccumulatedCountWithZero => std::iter::once(0).chain(totals).collect(),
         Kind::MaxCountAsShape => {
-            return Ok(HostTensor::filled(dtype, &[longest], 0));
+            return HostTensor::try_filled(dtype, &[counts.iter().copied().max().unwrap_or(0)], 0);
         }
-        Kind::ItemShape | Kind::ItemShapeFlatten => items.clone().flatten().copied().collect(),
+        Kind::ItemShape | Kind::ItemShapeFlatten => {
+            // The lists from here on abort if they get no memory. A request with no data can still claim many rows.
+            let most: usize = shapes.iter().filter_map(|shape| Some(shape.first()? * shape.len())).sum();
+            room::ensure_room(most.saturating_mul(24))?;
+            items.clone().flatten().copied().collect()
+        }
     };
     let shape = match kind {
         Kind::ItemShape => vec![items.clone().count(), items.map(<[usize]>::len).next().unwrap_or(0)],

@@ -105,7 +105,7 @@ pub struct BatchInput {
     pub source_input: [String; 1],
 }
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Deserialize)]
+#[derive(Clone, Copy, Debug, Deserialize)]
 pub enum BatchInputKind {
     #[serde(rename = "BATCH_ELEMENT_COUNT")]
     ElementCount,

@@ -44,6 +44,7 @@ pub struct Budget {
     memory: Owned<sys::OrtMemoryInfo>,
     arena: Arena,
     limit: usize,
+    spare: usize,
     used: AtomicUsize,
     /// The last peak at which the system had [`SMALLEST_CHECKED`] to spare.
     vouched: AtomicUsize,
@@ -80,6 +81,7 @@ impl Budget {
             },
             arena: Arena::new(runtime)?,
             limit,
+            spare: room::total()? / SPARE_SHARE,
             used: AtomicUsize::new(0),
             vouched: AtomicUsize::new(0),
             is_tight: AtomicBool::new(false),
@@ -158,7 +160,7 @@ impl Budget {
         let checked = guard(|| {
             room::ensure_room(size + SMALLEST_CHECKED)?;
             self.vouched.fetch_max(used, Relaxed);
-            self.is_tight.fetch_or(room::free()? < size + room::total()? / SPARE_SHARE, Relaxed);
+            self.is_tight.fetch_or(room::free()? < size + self.spare, Relaxed);
             Ok(())
         });
         checked.is_ok()

@@ -41,7 +41,6 @@ pub struct Holder {
 struct Waiting {
     /// The latest of each instance.
     holds: HashMap<usize, Hold>,
-    is_asleep: bool,
     is_closed: bool,
 }
 
@@ -54,7 +53,6 @@ impl Holder {
             while !waiting.is_closed {
                 let holds = std::mem::take(&mut waiting.holds);
                 if holds.is_empty() {
-                    waiting.is_asleep = true;
                     wake.wait(&mut waiting);
                 } else {
                     MutexGuard::unlocked(&mut waiting, || {
@@ -69,11 +67,8 @@ impl Holder {
 
     /// For the end of an execute call.
     pub fn keep(&self, instance: Instance, hold: Hold) {
-        let mut waiting = self.shared.0.lock();
-        waiting.holds.insert(instance.0.addr(), hold);
-        if std::mem::take(&mut waiting.is_asleep) {
-            self.shared.1.notify_one();
-        }
+        self.shared.0.lock().holds.insert(instance.0.addr(), hold);
+        self.shared.1.notify_one();
     }
 }
 
