@@ -9,6 +9,7 @@ pub mod memory;
 pub mod ops;
 pub mod runtime;
 pub mod tensor;
+pub mod tickets;
 pub mod triton;
 
 pub use error::{Error, Result};
