@@ -32,6 +32,7 @@ fn load(link: Link, links: usize) -> Model {
     let mut model = graph::parse(&model.write_to_bytes().unwrap().into()).unwrap();
     Signature::of(&model);
     graph::validate(&mut model).unwrap();
+    graph::Rows::follow(&model);
     graph::claim(&mut model).unwrap();
     graph::optimize(&mut model);
     graph::add_guards(&mut model, Some(19)).unwrap();

@@ -8,7 +8,7 @@ use rustops::backend::contract::Contract;
 use rustops::backend::parameters::Parameters;
 use rustops::backend::{auto_complete, batch_input, warm_up};
 use rustops::graph::onnx::{Model, Tensor, ValueInfo};
-use rustops::graph::{Extent, Signature};
+use rustops::graph::{Extent, Rows, Signature};
 use rustops::tensor::DType;
 use rustops::triton::type_name;
 use serde_json::{Value as Json, json};
@@ -28,7 +28,8 @@ pub fn check(data: &[u8]) {
 }
 
 fn run(u: &mut Unstructured) -> Result<()> {
-    let (signature, mut json) = (signature(u)?, config(u)?);
+    let (model, mut json) = (model(u)?, config(u)?);
+    let (signature, rows) = (Signature::of(&model), Rows::follow(&model));
     for _ in 0..u.int_in_range(0..=2)? {
         damage(u, &mut json)?;
     }
@@ -38,7 +39,16 @@ fn run(u: &mut Unstructured) -> Result<()> {
         let _ = warm_up::tensor(&config, name, input, Path::new("absent"));
     }
     if !auto_complete::is_complete(&config) {
-        if auto_complete::complete(&mut json, &config, &signature, u.int_in_range(0..=4)?).is_err() {
+        if auto_complete::complete(
+            &mut json,
+            &config,
+            &signature,
+            &rows,
+            u.int_in_range(0..=4)?,
+            u.arbitrary()?,
+        )
+        .is_err()
+        {
             return Ok(());
         }
         config = Config::parse(&json).expect("what auto-complete writes can be read");
@@ -74,7 +84,7 @@ fn word(u: &mut Unstructured, words: &'static str) -> Result<&'static str> {
     u.choose(&words.split(' ').collect::<Vec<_>>()).copied()
 }
 
-fn signature(u: &mut Unstructured) -> Result<Signature> {
+fn model(u: &mut Unstructured) -> Result<Model> {
     let value = |u: &mut Unstructured| {
         let named = |name: &str| Extent::Named(name.to_owned());
         let extents =
@@ -88,7 +98,7 @@ fn signature(u: &mut Unstructured) -> Result<Signature> {
     (graph.input, graph.output) = (list(u, 3, value)?, list(u, 2, value)?);
     let initializer = |name: &&str| Tensor { name: Some((*name).to_owned()), ..Tensor::default() };
     graph.initializer = list(u, 1, |u| u.choose(&NAMES).map(initializer))?;
-    Ok(Signature::of(&model))
+    Ok(model)
 }
 
 fn dims(u: &mut Unstructured) -> Result<Vec<i64>> {

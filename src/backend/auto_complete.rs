@@ -4,7 +4,7 @@ use serde_json::{Value as Json, json};
 use tracing::{info, warn};
 
 use super::config::Config;
-use crate::graph::{Extent, Signature, Value};
+use crate::graph::{Extent, Rows, Signature, Value};
 use crate::triton::type_name;
 use crate::{Result, ensure};
 
@@ -13,17 +13,41 @@ pub fn is_complete(config: &Config) -> bool {
     !(config.output.is_empty() || config.input.is_empty() && config.batch_input.is_empty())
 }
 
-/// Completes `json`, which `config` was read from. `default_batch` is 0 where batching is turned off.
-pub fn complete(json: &mut Json, config: &Config, signature: &Signature, default_batch: u32) -> Result<()> {
+/// Completes `json`, which `config` was read from. `default_batch` is 0 where batching is turned off,
+/// and `stacking` is the parameter of that name.
+pub fn complete(
+    json: &mut Json,
+    config: &Config,
+    signature: &Signature,
+    rows: &Rows,
+    default_batch: u32,
+    stacking: Option<bool>,
+) -> Result<()> {
     let mut max_batch_size = config.max_batch_size;
     if max_batch_size == 0 && default_batch > 0 {
-        match signature.batching_obstacle().or_else(|| listed_obstacle(config, signature)) {
+        let by_axes = match config.dynamic_batching {
+            // The user has asked for batches, so names need not show them.
+            Some(_) => fixed_axis(signature),
+            None => signature.batching_obstacle(),
+        };
+        match by_axes.or_else(|| rows.batching_obstacle()).or_else(|| listed_obstacle(config, signature)) {
             None => max_batch_size = default_batch,
             Some(reason) => info!("{}: serving unbatched, since {reason}", config.name),
         }
     }
     json["max_batch_size"] = json!(max_batch_size);
-    if max_batch_size > 1 && config.dynamic_batching.is_none() && config.sequence_batching.is_none() {
+    // A batcher would only keep rows that run singly from idle instances.
+    let stacks = stacking.unwrap_or_else(|| {
+        !config.batch_input.is_empty()
+            || config.input.iter().any(|port| port.allow_ragged_batch)
+            || rows
+                .stacking_obstacle(|name| {
+                    config.output.is_empty() || config.output.iter().any(|port| port.name == name)
+                })
+                .is_none()
+    });
+    if max_batch_size > 1 && stacks && config.dynamic_batching.is_none() && config.sequence_batching.is_none()
+    {
         json["dynamic_batching"] = json!({});
     }
 
@@ -56,6 +80,13 @@ pub fn complete(json: &mut Json, config: &Config, signature: &Signature, default
         json["output"] = outputs.map(describe).collect::<Result<_>>()?;
     }
     Ok(())
+}
+
+fn fixed_axis(signature: &Signature) -> Option<String> {
+    let is_open =
+        |value: &Value| matches!(value.dims.as_deref(), Some([Extent::Named(_) | Extent::Unknown, ..]));
+    let value = signature.required_inputs().chain(&signature.outputs).find(|value| !is_open(value))?;
+    Some(format!("'{}' {} does not begin with a dynamic axis", value.name, value.shape_text()))
 }
 
 /// A list that the user did write shows whether its dims leave room for a batch axis.

@@ -24,6 +24,9 @@ pub struct Config {
     pub model_operations: ModelOperations,
     pub response_cache: Switch,
     pub model_warmup: Vec<Sample>,
+    /// Whether `max_batch_size` is auto-complete's, and not the user's.
+    #[serde(skip)]
+    pub has_guessed_batch: bool,
 }
 
 impl Config {
@@ -169,6 +172,7 @@ pub struct State {
     pub data_type: String,
     pub dims: Dims,
     pub initial_state: Vec<serde::de::IgnoredAny>,
+    pub use_same_buffer_for_input_output: bool,
 }
 
 /// An entry of `model_warmup`.

@@ -1,16 +1,21 @@
 //! A configuration checked against its graph: what each run is fed, and what it fetches.
 
 use std::ffi::CString;
+use std::sync::Arc;
 
 use super::config::{BatchInputKind, Config, Port};
 use crate::error::c_text;
 use crate::graph::{Extent, Signature, Value};
 use crate::tensor::DType;
-use crate::triton::type_name;
+use crate::triton::{Unwritten, type_name};
 use crate::{Error, Result, bail, ensure};
 
 pub struct Contract {
     pub is_batched: bool,
+    /// Nobody has promised that outputs begin with the batch, so a lone request gets whatever the run gives.
+    pub has_guessed_batch: bool,
+    /// With a response cache: one of the clients' outputs, and a shape for it.
+    pub cached_output: Option<Arc<Unwritten>>,
     /// A step of a sequence is run even if it was cancelled, since the next may rely on it.
     pub is_sequence: bool,
     /// A user's op may keep a state for each row of a sequence batch, which must then not be run in parts.
@@ -70,6 +75,7 @@ pub struct Fetch {
 impl Contract {
     pub fn new(config: &Config, signature: &Signature) -> Result<Self> {
         let checker = Checker { config, signature };
+        check_state_order(config)?;
         let mut feeds: Vec<_> =
             config.input.iter().map(|port| checker.client_feed(port)).collect::<Result<_>>()?;
         for input in config.controls() {
@@ -125,6 +131,11 @@ impl Contract {
         let is_sequence = config.sequence_batching.is_some();
         Ok(Self {
             is_batched: config.is_batched(),
+            has_guessed_batch: config.has_guessed_batch,
+            cached_output: fetches.first().filter(|_| config.response_cache.enable).map(|fetch| {
+                let shape = fetch.dims.iter().map(|&size| size.max(1) as usize).collect();
+                Arc::new(Unwritten { name: fetch.name.clone(), dtype: fetch.dtype, shape })
+            }),
             is_sequence,
             keeps_rows: is_sequence && !config.model_operations.op_library_filename.is_empty(),
             feeds,
@@ -132,6 +143,25 @@ impl Contract {
             fetches,
         })
     }
+}
+
+/// Triton hands the nth of the states' outputs, by name, to the nth of their inputs, whatever the configuration pairs.
+fn check_state_order(config: &Config) -> Result<()> {
+    let mut states: Vec<_> = config.states().collect();
+    let mut inputs: Vec<_> = states.iter().map(|state| &state.input_name).collect();
+    states.sort_by_key(|state| &state.output_name);
+    inputs.sort();
+    for (state, input) in states.into_iter().zip(inputs) {
+        ensure!(
+            state.input_name == *input || state.use_same_buffer_for_input_output,
+            "Triton pairs states by sorted name, and would hand output '{}' to input '{input}', not to '{}'. Name the \
+             states so that both sides sort alike, or, if their sizes are fixed, give each \
+             use_same_buffer_for_input_output: true",
+            state.output_name,
+            state.input_name
+        );
+    }
+    Ok(())
 }
 
 struct Checker<'a> {
@@ -215,6 +245,9 @@ impl Checker<'_> {
     fn check_dims(&self, side: &str, value: &Value, dims: &[i64]) -> Result<()> {
         let (Some(mut graph), name) = (value.dims.as_deref(), &value.name) else { return Ok(()) };
         let (shape, limit) = (value.shape_text(), self.config.max_batch_size);
+        if graph.is_empty() && dims.iter().all(|&size| size == 1) {
+            return Ok(());
+        }
         if self.config.is_batched() {
             graph = match graph {
                 [Extent::Named(_) | Extent::Unknown, rest @ ..] => rest,
@@ -223,8 +256,6 @@ impl Checker<'_> {
                     bail!("max_batch_size is {limit}, but {side} '{name}' {shape} has no dynamic first axis")
                 }
             };
-        } else if graph.is_empty() && dims.iter().all(|&size| size == 1) {
-            return Ok(());
         }
         let fits = |(extent, &size): (&Extent, &i64)| match *extent {
             Extent::Fixed(fixed @ 1..) => size == fixed as i64 || (size == -1 && side == "output"),

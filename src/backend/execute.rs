@@ -1,14 +1,13 @@
-//! The path of a batch: gather, run once, scatter, answer.
+//! The path of a batch: which requests share a run, and how each is answered.
 
-use super::gather::gather;
 use super::instance::InstanceState;
 use super::job::Job;
-use super::scatter::Scatter;
-use crate::error::{Kind, guard};
+use super::run::Held;
+use super::watch::cancelled;
+use crate::Result;
 use crate::memory::{Region, room};
-use crate::runtime::{Budget, Value};
+use crate::runtime::Budget;
 use crate::triton::{Instance, Request, Timing, now};
-use crate::{Error, Result};
 
 impl InstanceState {
     pub fn execute(&mut self, instance: Instance, requests: Vec<Request>) {
@@ -27,14 +26,17 @@ impl InstanceState {
                 job.note(cleared);
             }
             let Some(job) = self.admit(job, started) else { continue };
-            match batches.iter_mut().find(|batch| batch[0].stacks_with(&job, &self.contract)) {
+            match batches.iter_mut().find(|batch| self.stacks && batch[0].stacks_with(&job, &self.contract)) {
                 Some(batch) => batch.push(job),
                 None => batches.push(vec![job]),
             }
         }
-        for batch in batches {
+        for (turn, mut batch) in batches.into_iter().enumerate() {
+            if turn > 0 {
+                started = now();
+                batch = batch.into_iter().filter_map(|job| self.admit(job, started)).collect();
+            }
             self.answer(instance, batch, started);
-            started = now();
         }
         if let Some(hold) = hold {
             self.holder.keep(instance, hold);
@@ -60,8 +62,8 @@ impl InstanceState {
 
     /// Answers a job that is not worth running, and returns any other.
     fn admit(&self, mut job: Job, started: u64) -> Option<Job> {
-        if !self.contract.is_sequence && job.request.is_cancelled() {
-            job.note(Err(Error::new(Kind::Cancelled, "the request was cancelled")));
+        if !self.contract.is_sequence && self.watcher.is_abandoned(&job.request) {
+            job.note(Err(cancelled()));
         }
         let Some(error) = &job.failure else { return Some(job) };
         job.request.finish(Err(error), Timing::at(started));
@@ -69,13 +71,21 @@ impl InstanceState {
     }
 
     fn answer(&mut self, instance: Instance, mut jobs: Vec<Job>, started: u64) {
-        let mut timing = Timing::at(started);
+        if jobs.is_empty() {
+            return;
+        }
+        let (mut timing, mut held) = (Timing::at(started), Held::default());
+        let senders =
+            jobs.iter().filter(|_| !self.contract.is_sequence).map(|job| job.request.sender()).collect();
+        let (watcher, stopper) = (self.watcher.clone(), self.runner.stopper());
+        // SAFETY: the jobs are finished only below.
+        let result = unsafe {
+            watcher.watch(stopper, senders, self.time_limit, || self.run(&mut jobs, &mut held, &mut timing))
+        };
         // Queued copies may still use the run's values and the jobs' memory, whatever went wrong.
-        let mut outputs = Vec::new();
-        let result = guard(|| self.run(&mut jobs, &mut outputs, &mut timing));
         let result = result.and(self.mover.wait());
         timing.ended = now();
-        drop(outputs);
+        let row_timings = held.release();
         if let Some(Err(error)) =
             self.budget.filter(|budget| self.shrinks || budget.is_tight()).map(Budget::shrink)
         {
@@ -93,64 +103,15 @@ impl InstanceState {
             }
             return;
         }
-        if result.is_ok() {
+        if result.is_ok() && row_timings.is_empty() {
             instance.report_batch(jobs.iter().map(|job| job.rows).sum(), timing);
         }
+        row_timings.into_iter().for_each(|timing| instance.report_batch(1, timing));
         for Job { request, states, failure, .. } in jobs {
             // SAFETY: the request is finished only afterwards.
             let commit = |()| states.into_iter().try_for_each(|state| unsafe { state.commit() });
             let result = failure.map_or_else(|| result.clone(), Err).and_then(commit);
             request.finish(result.as_ref().copied(), timing);
         }
-    }
-
-    /// Leaves the run's values in `outputs`, and on a GPU leaves their copies queued.
-    fn run(&mut self, jobs: &mut [Job], outputs: &mut Vec<Value>, timing: &mut Timing) -> Result<()> {
-        let Self { contract, runner, staging, mover, shapes, output_place, budget, .. } = self;
-        let scatters: Vec<_> = (contract.fetches.iter().enumerate())
-            .filter(|&(index, fetch)| fetch.is_state || jobs.iter().any(|job| job.outputs[index].is_wanted))
-            .map(|(index, fetch)| Scatter { contract, fetch, index, preferred: *output_place })
-            .collect();
-        if scatters.is_empty() {
-            return Ok(());
-        }
-        let inputs = gather(contract, runner, mover, staging, jobs)?;
-
-        let (place, has_static_shapes) =
-            (runner.session().options.place(), runner.session().has_static_shapes);
-        let is_predictable = has_static_shapes && jobs.len() == 1;
-        let known = is_predictable.then(|| shapes.recall(&jobs[0])).flatten();
-        let direct = |scatter: &Scatter| match known.and_then(|known| known.get(&scatter.index)) {
-            Some(shape) => scatter.direct(runner, shape, &inputs, &mut jobs[0]),
-            None => Ok(None),
-        };
-        let direct: Vec<_> = scatters.iter().map(direct).collect::<Result<_>>()?;
-        let destinations = scatters.iter().zip(&direct);
-        let destinations: Vec<_> =
-            destinations.map(|(scatter, direct)| scatter.destination(place, direct.as_ref())).collect();
-
-        mover.begin_run()?;
-        timing.inputs_ready = now();
-        *outputs = super::explained(*budget, runner.run(&inputs, &destinations))?;
-        if (!has_static_shapes && jobs.len() > 1) || scatters.iter().any(|scatter| scatter.fetch.is_state) {
-            // A kernel's fault shows only at the wait. By then a state could have been overwritten, or the jobs
-            // could need other shapes, when run singly, than their responses already have.
-            mover.wait()?;
-        }
-        timing.computed = now();
-
-        // Every output is checked before any response gets memory, so that the jobs can still be run singly.
-        let cuts =
-            scatters.iter().zip(outputs.iter()).map(|(scatter, value)| scatter.shares(&value.shape, jobs));
-        let cuts: Vec<_> = cuts.collect::<Result<_>>()?;
-        for (((scatter, value), shares), direct) in scatters.iter().zip(outputs.iter()).zip(cuts).zip(&direct)
-        {
-            if is_predictable && direct.is_none() {
-                shapes.remember(&jobs[0], scatter.index, value);
-            }
-            // SAFETY: `answer` waits before it drops the values or finishes the jobs.
-            unsafe { scatter.deliver(value, shares, mover, jobs)? };
-        }
-        Ok(())
     }
 }

@@ -24,6 +24,8 @@ pub struct Flags {
     pub tracks_gpu_memory: bool,
     /// The bytes that CPU sessions may hold together.
     pub memory_limit: usize,
+    /// Where `rustops serve` marks the requests that nobody waits for.
+    pub tickets: Option<PathBuf>,
 }
 
 impl Flags {
@@ -42,6 +44,7 @@ impl Flags {
         };
         let flags = Self {
             libraries,
+            tickets: settings.text("tickets").map(Into::into),
             pools: Pools {
                 intra: settings.threads("intra_op_thread_count")?.unwrap_or(Pools::default().intra),
                 inter: settings.threads("inter_op_thread_count")?.unwrap_or(Pools::default().inter),

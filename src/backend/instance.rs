@@ -2,6 +2,7 @@
 
 use std::ffi::CString;
 use std::sync::Arc;
+use std::time::Duration;
 
 use tracing::info;
 
@@ -9,7 +10,8 @@ use super::contract::Contract;
 use super::model::ModelState;
 use super::scatter::ShapeMemo;
 use super::transfer::{Mover, Staging};
-use super::warm_up;
+use super::watch::Watcher;
+use super::{stacking, warm_up};
 use crate::Result;
 use crate::cuda::{Stream, device_info};
 use crate::memory::Place;
@@ -18,7 +20,11 @@ use crate::triton::{Holder, Instance};
 
 pub struct InstanceState {
     pub contract: Contract,
+    /// Whether rows share a run.
+    pub stacks: bool,
     pub runner: Runner,
+    pub watcher: Arc<Watcher>,
+    pub time_limit: Option<Duration>,
     /// One for each feed, and then one for each derived input.
     pub staging: Vec<Staging>,
     pub mover: Mover,
@@ -52,6 +58,10 @@ impl InstanceState {
             }
         };
         let contract = Contract::new(&model.config, &session.signature)?;
+        let obstacle = stacking::obstacle(&model.config, &contract, &session, model.parameters.stacking);
+        if let Some(reason) = obstacle.as_ref().filter(|_| model.config.max_batch_size > 1) {
+            model.stacking_note.call_once(|| info!("{}: rows run singly, since {reason}", model.config.name));
+        }
         let (options, place) = (&session.options, session.options.place());
         let threads = match options.own_threads {
             true => format!("{} thread(s) of its session's own", options.intra_thread_count()),
@@ -63,6 +73,9 @@ impl InstanceState {
         let mut state = Self {
             staging: (0..contract.feeds.len() + contract.derived.len()).map(|_| Staging::default()).collect(),
             contract,
+            stacks: obstacle.is_none(),
+            watcher: model.backend.watcher.clone(),
+            time_limit: model.parameters.time_limit,
             mover: Mover::new(stream),
             shapes: ShapeMemo::default(),
             host_policy: instance.host_policy()?,

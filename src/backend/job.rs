@@ -11,7 +11,7 @@ use crate::{Error, Result, bail, ensure};
 /// The most elements that an empty input's other axes may describe. Kernels loop over them all the same.
 const MOST_HOLLOW_ELEMENTS: usize = i32::MAX as usize;
 
-/// A warm-up sample has `()` for its request.
+/// A warm-up sample, or one row of a request, has `()` for its request.
 pub struct Job<R = Request> {
     pub request: R,
     /// Its share of the batch axis, or 1 without batching.
@@ -35,7 +35,8 @@ pub struct Output {
 
 impl Job {
     /// A request that cannot be read comes back with its `failure` set, and must not be run.
-    pub fn new(request: Request, contract: &Contract, host_policy: &CStr) -> Self {
+    pub fn new(mut request: Request, contract: &Contract, host_policy: &CStr) -> Self {
+        request.keep_failure_from_cache(contract.cached_output.clone());
         let mut job = Self::empty(request, contract);
         let read = job.read_inputs(contract, |request, name| request.input(name, host_policy));
         job.failure = read.and_then(|()| job.read_outputs(contract)).err();
@@ -50,11 +51,19 @@ impl Job {
             };
             self.outputs[index].is_wanted = true;
         }
+        if contract.cached_output.is_some() && !contract.is_sequence {
+            // The cache gives this response to every request with these inputs, whichever outputs it names.
+            self.outputs.iter_mut().for_each(|output| output.is_wanted = true);
+        }
         Ok(())
     }
 }
 
 impl Job<()> {
+    pub fn of_row(inputs: Vec<Option<Input>>) -> Self {
+        Self { request: (), rows: 1, inputs, outputs: Vec::new(), states: Vec::new(), failure: None }
+    }
+
     pub fn sample(contract: &Contract, find: impl Fn(&CStr) -> Result<Option<Input>>) -> Result<Self> {
         let mut job = Self::empty((), contract);
         job.read_inputs(contract, |(), name| find(name)).map(|()| job)

@@ -12,22 +12,28 @@ mod instance;
 mod job;
 mod model;
 pub mod parameters;
+mod run;
 mod scatter;
 mod settings;
+mod singly;
+mod stacking;
 pub mod strings;
 pub mod transfer;
 pub mod warm_up;
+mod watch;
 
 use std::sync::Arc;
 
 use flags::Flags;
 use instance::InstanceState;
 use model::ModelState;
+use watch::Watcher;
 
 use crate::Result;
 use crate::error::guard;
 use crate::memory::room::{self, Mebibytes};
 use crate::runtime::{Budget, Runtime};
+use crate::tickets::Tickets;
 use crate::triton::{self, Attributes, Backend, Holder, Instance, Model, Request, Stateful};
 
 #[derive(Clone)]
@@ -35,6 +41,7 @@ struct BackendState {
     runtime: &'static Runtime,
     budget: &'static Budget,
     holder: Arc<Holder>,
+    watcher: Arc<Watcher>,
     flags: Flags,
 }
 
@@ -53,7 +60,8 @@ pub fn initialize(backend: Backend) -> Result<()> {
     let runtime = Runtime::start(&flags.libraries, flags.pools)?;
     let budget = Budget::of(runtime, flags.memory_limit)?;
     tracing::info!("CPU models share a memory limit of {}", Mebibytes(flags.memory_limit));
-    backend.keep(BackendState { runtime, budget, holder: Arc::new(Holder::start()?), flags })
+    let watcher = Arc::new(Watcher::start(flags.tickets.as_deref().map(Tickets::open).transpose()?)?);
+    backend.keep(BackendState { runtime, budget, holder: Arc::new(Holder::start()?), watcher, flags })
 }
 
 /// The stock backend's defaults.

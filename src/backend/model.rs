@@ -3,14 +3,14 @@
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
 
-use parking_lot::Mutex;
+use parking_lot::{Mutex, Once};
 
 use super::config::Config;
 use super::parameters::Parameters;
 use super::{BackendState, accelerators, auto_complete};
 use crate::Result;
 use crate::cuda::{Stream, device_info};
-use crate::graph::{OnnxFile, Signature};
+use crate::graph::{OnnxFile, Rows, Signature};
 use crate::runtime::{SHRINKAGE, Session, SessionOptions};
 use crate::triton::Model;
 
@@ -19,6 +19,8 @@ pub struct ModelState {
     pub config: Config,
     pub parameters: Parameters,
     pub version_folder: PathBuf,
+    /// The log says only once why rows run singly.
+    pub stacking_note: Once,
     /// The file that auto-complete read, kept for the first session.
     unused_file: Mutex<Option<OnnxFile>>,
     cpu_session: Mutex<Weak<Session>>,
@@ -34,15 +36,24 @@ impl ModelState {
         parameters.session.op_libraries =
             config.model_operations.op_library_filename.iter().map(locate).collect();
 
-        let (unused_file, cpu_session) = Default::default();
-        let mut state = Self { backend, config, parameters, version_folder, unused_file, cpu_session };
+        let (stacking_note, unused_file, cpu_session) = Default::default();
+        let mut state =
+            Self { backend, config, parameters, version_folder, stacking_note, unused_file, cpu_session };
         if model.may_auto_complete()? && !auto_complete::is_complete(&state.config) {
             let file = state.read(None)?;
             let default_batch =
                 if state.parameters.batching { state.backend.flags.default_max_batch_size } else { 0 };
-            auto_complete::complete(&mut json, &state.config, &Signature::of(&file.model), default_batch)?;
+            let mut signature = Signature::of(&file.model);
+            if signature.outputs.iter().any(|output| output.dtype.is_none()) {
+                // ORT works out a type that the file leaves out.
+                signature = state.cpu_session()?.signature.clone();
+            }
+            let rows = Rows::follow(&file.with_small_tensors()?);
+            let stacking = state.parameters.stacking;
+            auto_complete::complete(&mut json, &state.config, &signature, &rows, default_batch, stacking)?;
             model.set_config(&json)?;
-            state.config = Config::parse(&model.config()?)?;
+            let has_guessed_batch = !state.config.is_batched();
+            state.config = Config { has_guessed_batch, ..Config::parse(&model.config()?)? };
             state.unused_file = Mutex::new(Some(file));
         }
         // ORT keeps a plan for each new input shape, for ever. Clients choose the shapes.

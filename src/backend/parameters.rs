@@ -1,5 +1,7 @@
 //! A model's `parameters` and `optimization`, as session options.
 
+use std::time::Duration;
+
 use super::config::Config;
 use super::settings::Settings;
 use crate::runtime::{Optimization, ProviderOptions, SHRINKAGE, SessionOptions};
@@ -14,6 +16,10 @@ pub struct Parameters {
     pub cuda: ProviderOptions,
     /// Whether auto-complete may turn batching on.
     pub batching: bool,
+    /// Whether rows share a run. Unset: they do where that is shown to be safe.
+    pub stacking: Option<bool>,
+    /// For one run.
+    pub time_limit: Option<Duration>,
     pub shrinks_cpu_arena: bool,
 }
 
@@ -55,9 +61,24 @@ impl Parameters {
             batching || !config.is_batched(),
             "parameter 'batching' is off, but max_batch_size is positive"
         );
+        let stacking = settings.flag("stacking")?;
+        let seconds = settings.number::<u32>("time_limit_seconds")?.unwrap_or(default_time_limit(config));
+        let time_limit = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
         let cuda = cuda_options(&mut settings)?;
         settings.warn_of_unknown(&config.name);
-        Ok(Self { session, cuda, batching, shrinks_cpu_arena })
+        Ok(Self { session, cuda, batching, stacking, time_limit, shrinks_cpu_arena })
+    }
+}
+
+/// In seconds, or 0 for none.
+fn default_time_limit(config: &Config) -> u32 {
+    let accelerators = &config.optimization.execution_accelerators.gpu_execution_accelerator;
+    match config.sequence_batching {
+        // Later steps may rely on this one.
+        Some(_) => 0,
+        // It builds its engines during a run.
+        None if accelerators.iter().any(|accelerator| accelerator.name == "tensorrt") => 3600,
+        None => 600,
     }
 }
 

@@ -15,7 +15,7 @@ use crate::{Error, Result, ensure};
 
 /// One job's part of an output.
 pub struct Share {
-    shape: Vec<usize>,
+    pub shape: Vec<usize>,
     elements: Range<usize>,
 }
 
@@ -38,10 +38,11 @@ impl Scatter<'_> {
     /// Cuts an output of this shape among the jobs, or says why that would hand one client another's data.
     pub fn shares<R>(&self, shape: &[usize], jobs: &[Job<R>]) -> Result<Vec<Share>> {
         let name = &self.fetch.name;
-        if self.fetch.scatter_source.is_none() && self.contract.is_batched {
+        let is_uncut = self.contract.has_guessed_batch && jobs.len() == 1 && !self.fetch.is_state;
+        if self.fetch.scatter_source.is_none() && self.contract.is_batched && !is_uncut {
             let rows: usize = jobs.iter().map(|job| job.rows).sum();
             ensure!(
-                shape.first() == Some(&rows),
+                *shape.first().unwrap_or(&1) == rows,
                 "output {name:?} has shape {shape:?}, whose first axis is not the batch of {rows}. Serve the \
                  model unbatched: set max_batch_size to 0 and the parameter 'batching' to off"
             );
@@ -49,7 +50,7 @@ impl Scatter<'_> {
         let mut shares = Vec::with_capacity(jobs.len());
         let mut start = 0;
         for job in jobs {
-            let own = self.share_shape(shape, job)?;
+            let own = self.share_shape(shape, job, is_uncut)?;
             let end = element_count(&own)?.saturating_add(start);
             shares.push(Share { shape: own, elements: start..end });
             start = end;
@@ -61,7 +62,7 @@ impl Scatter<'_> {
         Ok(shares)
     }
 
-    fn share_shape<R>(&self, shape: &[usize], job: &Job<R>) -> Result<Vec<usize>> {
+    fn share_shape<R>(&self, shape: &[usize], job: &Job<R>, is_uncut: bool) -> Result<Vec<usize>> {
         let Fetch { name, dims, .. } = self.fetch;
         let configured = |source: &[usize]| {
             let size =
@@ -72,8 +73,10 @@ impl Scatter<'_> {
             Some(source) => configured(job.shape(source)).ok_or_else(|| {
                 Error::invalid(format!("output {name:?} has more axes than its source_input"))
             })?,
-            None if self.contract.is_batched => [&[job.rows], &shape[1..]].concat(),
-            None if shape.is_empty() && dims.iter().all(|&size| size == 1) => vec![1; dims.len()],
+            None if shape.is_empty() && (self.contract.is_batched || dims.iter().all(|&size| size == 1)) => {
+                vec![1; dims.len()]
+            }
+            None if self.contract.is_batched && !is_uncut => [&[job.rows], &shape[1..]].concat(),
             None => shape.to_vec(),
         };
         let fits = |(&size, &configured): (&usize, &i64)| configured == -1 || configured == size as i64;
@@ -135,7 +138,7 @@ impl Scatter<'_> {
         Ok(())
     }
 
-    fn response_memory(&self, job: &mut Job, shape: &[usize], len: usize) -> Result<Region> {
+    pub fn response_memory(&self, job: &mut Job, shape: &[usize], len: usize) -> Result<Region> {
         let Fetch { name, dtype, .. } = self.fetch;
         match &job.outputs[self.index].allocated {
             Some((earlier, region)) if earlier == shape && region.len == len => Ok(*region),
@@ -181,7 +184,10 @@ impl Scatter<'_> {
 
 /// The shapes of large outputs that earlier lone requests gave, for a graph whose shapes are static.
 #[derive(Default)]
-pub struct ShapeMemo(HashMap<ShapeKey, HashMap<usize, Vec<usize>>>);
+pub struct ShapeMemo {
+    shapes: HashMap<ShapeKey, HashMap<usize, Vec<usize>>>,
+    has_given_up: bool,
+}
 
 /// The shape of each feed that is present.
 type ShapeKey = Vec<Option<Vec<usize>>>;
@@ -197,15 +203,21 @@ impl ShapeMemo {
 
     /// By the index of their fetch.
     pub fn recall(&self, job: &Job) -> Option<&HashMap<usize, Vec<usize>>> {
-        if self.0.is_empty() { None } else { self.0.get(&Self::key(job)) }
+        if self.shapes.is_empty() { None } else { self.shapes.get(&Self::key(job)) }
+    }
+
+    /// For a model that ran only once it wrote into memory of its own.
+    pub fn give_up(&mut self, error: &Error) {
+        tracing::debug!("outputs are copied into responses from now on: {error}");
+        *self = Self { has_given_up: true, ..Self::default() };
     }
 
     pub fn remember(&mut self, job: &Job, fetch: usize, value: &Value) {
-        if value.region.len >= Self::SMALLEST {
-            if self.0.len() >= Self::MOST_ENTRIES {
-                self.0.clear();
+        if value.region.len >= Self::SMALLEST && !self.has_given_up {
+            if self.shapes.len() >= Self::MOST_ENTRIES {
+                self.shapes.clear();
             }
-            self.0.entry(Self::key(job)).or_default().insert(fetch, value.shape.clone());
+            self.shapes.entry(Self::key(job)).or_default().insert(fetch, value.shape.clone());
         }
     }
 }

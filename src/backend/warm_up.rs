@@ -44,9 +44,13 @@ impl InstanceState {
             Ok(found
                 .map(|(_, (shape, bytes))| Input { shape: shape.clone(), pieces: vec![Region::of(bytes)] }))
         };
-        let rows = if config.is_batched() { sample.batch_size } else { 1 };
+        let rows = if config.is_batched() && self.stacks { sample.batch_size } else { 1 };
         let mut jobs: Vec<_> = (0..rows).map(|_| Job::sample(&self.contract, find)).collect::<Result<_>>()?;
-        (0..sample.runs()).try_for_each(|_| self.run_unanswered(&mut jobs))
+        let (watcher, limit) = (self.watcher.clone(), self.time_limit);
+        // SAFETY: no request is watched.
+        (0..sample.runs()).try_for_each(|_| unsafe {
+            watcher.watch(self.runner.stopper(), Vec::new(), limit, || self.run_unanswered(&mut jobs))
+        })
     }
 
     fn run_unanswered(&mut self, jobs: &mut [Job<()>]) -> Result<()> {

@@ -8,6 +8,8 @@ use std::process::ExitCode;
 use rustops::graph::{OnnxFile, Signature, Value};
 use rustops::{Error, Result, bail, ensure};
 
+use super::batching::Batching;
+
 /// What exporters call every model.
 const GENERIC_STEMS: [&str; 2] = ["model", "end2end"];
 
@@ -66,7 +68,7 @@ pub fn write_model_folder(
     for location in file.clone().external_files()? {
         copies.push((file.folder().join(&location), Path::new("1").join(&location)));
     }
-    let mut config = config(&Signature::of(&file.model));
+    let mut config = config(file)?;
     for library in op_libraries {
         let Some(own_name) = library.file_name() else { bail!("{} is not a file", library.display()) };
         config +=
@@ -98,7 +100,8 @@ fn copy(source: &Path, target: &Path) -> io::Result<()> {
     io::copy(&mut File::open(source)?, &mut File::create_new(target)?).map(drop)
 }
 
-fn config(signature: &Signature) -> String {
+fn config(file: &OnnxFile) -> Result<String> {
+    let signature = Signature::of(&file.model);
     let line = |role, value: &Value| {
         let dtype = value.dtype.map_or("not a tensor".to_owned(), |dtype| dtype.to_string());
         format!("  {role} {}: {dtype} {}", value.name, value.shape_text())
@@ -107,9 +110,10 @@ fn config(signature: &Signature) -> String {
     notes.extend(signature.required_inputs().map(|value| line("input", value)));
     notes.extend(signature.outputs.iter().map(|value| line("output", value)));
     notes.push(String::new());
-    match signature.batching_obstacle() {
-        Some(reason) => notes.push(format!("It is served unbatched, since {reason}.")),
-        None => notes.extend(
+    match Batching::of(file, &signature)? {
+        (Batching::Unbatched, Some(reason)) => notes.push(format!("It is served unbatched, since {reason}.")),
+        (_, Some(reason)) => notes.push(format!("Its rows run singly, since {reason}.")),
+        (_, None) => notes.extend(
             [
                 "Requests are batched. To allow larger batches, and wait a little for them:",
                 "max_batch_size: 16",
@@ -121,5 +125,5 @@ fn config(signature: &Signature) -> String {
     // A line break in a tensor's name would end the comment.
     let comment = |note: &String| format!("# {}", note.replace(char::is_control, " ")).trim_end().to_owned();
     let comments: Vec<_> = notes.iter().map(comment).collect();
-    format!("backend: \"rustops\"\n\n{}\n{SUGGESTIONS}", comments.join("\n"))
+    Ok(format!("backend: \"rustops\"\n\n{}\n{SUGGESTIONS}", comments.join("\n")))
 }

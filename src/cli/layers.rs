@@ -8,7 +8,7 @@ use std::io::Write;
 use std::rc::Rc;
 
 use rustops::graph::onnx::{Graph, Model, Node, Tensor, ValueInfo};
-use rustops::graph::{Extent, OnnxFile};
+use rustops::graph::{Extent, OnnxFile, repair};
 use rustops::tensor::HostTensor;
 use rustops::{Error, Result};
 use tempfile::NamedTempFile;
@@ -53,6 +53,7 @@ pub struct Layers {
 impl Layers {
     pub fn new(engine: &Engine, mut file: OnnxFile, inputs: Tensors) -> Result<Self> {
         file.read_external_data()?;
+        repair(&mut file.model);
         let mut graph = file.model.graph.take().unwrap_or_default();
         sort_nodes(&mut graph)?;
         let steps = plan(&graph, &inputs);

@@ -1,5 +1,6 @@
 //! The commands, and what their results mean to the shell.
 
+mod batching;
 mod compare;
 mod convert;
 mod engine;

@@ -13,8 +13,8 @@ use super::OnnxFile;
 use super::file::{read_part, regular_file_len};
 use super::limits::check_weight_bytes;
 use super::nodes::for_each_tensor;
-use super::onnx::Tensor;
 use super::onnx::tensor::Entry;
+use super::onnx::{Model, Tensor};
 use super::values::byte_len;
 use crate::{Error, Result, ensure};
 
@@ -50,15 +50,27 @@ impl OnnxFile {
         })?;
         let Some(total) = total else { return Ok(false) };
         check_weight_bytes(total)?;
+        self.read_external(|_| true).map(|()| true)
+    }
+
+    /// The model with those of its external tensors that may be shapes.
+    pub fn with_small_tensors(&self) -> Result<Model> {
+        let mut copy = self.clone();
+        copy.read_external(|part| part.end - part.start <= LARGEST_INLINED as u64)?;
+        Ok(copy.model)
+    }
+
+    fn read_external(&mut self, is_wanted: impl Fn(&Range<u64>) -> bool) -> Result<()> {
         let folder = self.folder().to_owned();
         self.for_each_external(|tensor, location, part| {
-            let path = folder.join(location);
-            tensor.set_raw_data(read_part(&path, part).map_err(|error| unreadable(&path, error))?);
-            tensor.external_data.clear();
-            tensor.clear_data_location();
+            if is_wanted(&part) {
+                let path = folder.join(location);
+                tensor.set_raw_data(read_part(&path, part).map_err(|error| unreadable(&path, error))?);
+                tensor.external_data.clear();
+                tensor.clear_data_location();
+            }
             Ok(())
-        })?;
-        Ok(true)
+        })
     }
 
     /// Moves each large initializer to a file in memory, since a serialised model ends at 2 GiB.

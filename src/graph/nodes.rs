@@ -52,6 +52,19 @@ fn function_name<'a>(domain: &'a str, name: &'a str) -> FunctionName<'a> {
     (if domain == "ai.onnx" { "" } else { domain }, name)
 }
 
+impl Model {
+    /// The version of the standard ops, or 0.
+    pub fn opset(&self) -> i64 {
+        self.opset_import.iter().rfind(|opset| opset.is_standard()).map_or(0, Opset::version)
+    }
+}
+
+impl Opset {
+    pub fn is_standard(&self) -> bool {
+        matches!(self.domain(), "" | "ai.onnx")
+    }
+}
+
 impl Function {
     pub fn full_name(&self) -> FunctionName<'_> {
         function_name(self.domain(), self.name())

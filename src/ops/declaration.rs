@@ -124,6 +124,12 @@ pub trait Op: Send + Sync {
     /// or wrong. A size that depends on the data is [`Dim::Unknown`].
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>>;
 
+    /// The inputs whose first axis may be a batch: each row of each output then follows from the same row of these
+    /// alone, and has a shape that the data cannot change. Without them, requests are never stacked.
+    fn batched_inputs(&self, _inputs: &Shapes) -> &'static [usize] {
+        &[]
+    }
+
     /// Does once, before any CPU run, the work that depends only on constant inputs.
     fn prepare_cpu(&mut self, _cpu: &Cpu, _constants: &[Option<Tensor>]) -> Result<()> {
         Ok(())

@@ -7,8 +7,9 @@ use protobuf::Message;
 
 use super::{Runtime, SessionOptions};
 use crate::graph::nodes::{count_ops, import_domains};
-use crate::graph::onnx::{Model, Node, Opset};
-use crate::graph::{DOMAIN, OnnxFile};
+use crate::graph::onnx::{Model, Node, Opset, ValueInfo};
+use crate::graph::{DOMAIN, Extent, OnnxFile};
+use crate::tensor::DType;
 use crate::{Error, Result, ops};
 
 /// Distinct ops to ask about. ONNX has some 200.
@@ -67,14 +68,30 @@ impl Runtime {
         graph.set_name("probe".to_owned());
         graph.node.push(node);
 
+        let complaint = self.complaint(&probe, libraries)?;
+        let phrases = ["is not a registered function/op", "No Op registered for"];
+        Ok(!complaint.is_some_and(|error| phrases.iter().any(|phrase| error.message().contains(phrase))))
+    }
+
+    /// Whether a standard op on so many four-axis inputs fails to load.
+    pub(super) fn lacks_kernel(&self, op: &str, inputs: usize, opset: i64) -> bool {
+        let mut probe = Model { ir_version: Some(8), ..Model::default() };
+        probe.opset_import.push(Opset { version: Some(opset), ..Opset::default() });
+        let graph = probe.graph.mut_or_insert_default();
+        graph.set_name("probe".to_owned());
+        graph.input.push(ValueInfo::of("x", DType::F32, Some(&vec![Extent::Unknown; 4])));
+        graph.output.push(ValueInfo::of("y", DType::F32, None));
+        graph.node.push(Node::of("", op, &vec!["x"; inputs], &["y"]));
+        !matches!(self.complaint(&probe, &[]), Ok(None))
+    }
+
+    fn complaint(&self, probe: &Model, libraries: &[PathBuf]) -> Result<Option<ort::Error>> {
         let options =
             SessionOptions { own_threads: true, intra_threads: Some(1), ..SessionOptions::default() };
         let mut builder = options.builder(self)?.with_log_level(LogLevel::Fatal)?;
         for library in libraries {
             builder = builder.with_operator_library(library)?;
         }
-        let complaint = builder.commit_from_memory(&probe.write_to_bytes().map_err(Error::internal)?).err();
-        let phrases = ["is not a registered function/op", "No Op registered for"];
-        Ok(!complaint.is_some_and(|error| phrases.iter().any(|phrase| error.message().contains(phrase))))
+        Ok(builder.commit_from_memory(&probe.write_to_bytes().map_err(Error::internal)?).err())
     }
 }

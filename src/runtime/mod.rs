@@ -19,6 +19,6 @@ pub use budget::Budget;
 pub use environment::{Pools, Runtime};
 pub use missing_ops::OpUse;
 pub use options::{Gpu, Optimization, ProviderOptions, SessionOptions};
-pub use runner::{Destination, Runner};
+pub use runner::{Destination, Runner, Stopper};
 pub use session::Session;
 pub use value::Value;

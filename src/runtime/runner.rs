@@ -22,10 +22,26 @@ pub enum Destination<'a> {
     Into(&'a Value),
 }
 
+/// Ends a runner's run from another thread, before its next node.
+pub struct Stopper(Arc<Owned<sys::OrtRunOptions>>);
+
+impl Stopper {
+    /// Every run fails until [`resume`](Self::resume).
+    pub fn stop(&self) {
+        // SAFETY: the options are live, and ORT lets this flag change during a run.
+        let _ = unsafe { call!(RunOptionsSetTerminate(self.0.get())) };
+    }
+
+    pub fn resume(&self) {
+        // SAFETY: as above.
+        let _ = unsafe { call!(RunOptionsUnsetTerminate(self.0.get())) };
+    }
+}
+
 /// One thread's way into a session.
 pub struct Runner {
     binding: Owned<sys::OrtIoBinding>,
-    options: Owned<sys::OrtRunOptions>,
+    options: Arc<Owned<sys::OrtRunOptions>>,
     host: Owned<sys::OrtMemoryInfo>,
     gpu: Option<Owned<sys::OrtMemoryInfo>>,
     // Dropped last.
@@ -45,19 +61,21 @@ impl Runner {
             }
             let mut gpu = None;
             if let Place::Gpu(device) = session.options.place() {
-                let key = c"disable_synchronize_execution_providers";
-                call!(AddRunConfigEntry(options.get(), key.as_ptr(), c"1".as_ptr()))?;
                 let (arena, default) =
                     (sys::OrtAllocatorType::OrtArenaAllocator, sys::OrtMemType::OrtMemTypeDefault);
                 let memory = get!(CreateMemoryInfo(c"Cuda".as_ptr(), arena, device as i32, default))?;
                 gpu = Some(Owned::new(memory, api.ReleaseMemoryInfo)?);
             }
-            Ok(Self { binding, options, host: host_memory()?, gpu, session })
+            Ok(Self { binding, options: options.into(), host: host_memory()?, gpu, session })
         }
     }
 
     pub fn session(&self) -> &Session {
         &self.session
+    }
+
+    pub fn stopper(&self) -> Stopper {
+        Stopper(self.options.clone())
     }
 
     fn memory(&self, place: Place) -> Result<&Owned<sys::OrtMemoryInfo>> {
@@ -77,7 +95,7 @@ impl Runner {
         unsafe { Value::borrow(self.memory(region.place)?, dtype, shape, region) }
     }
 
-    /// Returns the outputs in the order asked for. On a GPU it returns without waiting for the stream.
+    /// Returns the outputs in the order asked for.
     pub fn run(&mut self, inputs: &[(&CStr, Value)], outputs: &[(&CStr, Destination)]) -> Result<Vec<Value>> {
         if self.gpu.is_none() {
             return self.run_on_host(inputs, outputs);

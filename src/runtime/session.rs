@@ -7,6 +7,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use ort::AsPointer;
 use ort::session::builder::SessionBuilder;
+use ort::value::ValueType;
 use parking_lot::RwLock;
 use tracing::{debug, info, warn};
 
@@ -17,8 +18,9 @@ use super::missing_ops::OpUse;
 use super::{Runtime, SessionOptions, providers};
 use crate::error::c_text;
 use crate::graph::nodes::{all_nodes, count_ops};
-use crate::graph::{self, ExternalFile, OnnxFile, Rewrite, Signature};
+use crate::graph::{self, Extent, ExternalFile, OnnxFile, Rewrite, Rows, Signature};
 use crate::memory::room;
+use crate::tensor::DType;
 use crate::{Error, Result, ops};
 
 /// A loaded model. Any number of [`Runner`](super::Runner)s may use a CPU session at once.
@@ -27,6 +29,7 @@ pub struct Session {
     pub(super) inner: ort::session::Session,
     pub options: SessionOptions,
     pub signature: Signature,
+    pub rows: Rows,
     /// Whether equal input shapes always give equal output shapes.
     pub has_static_shapes: bool,
 }
@@ -41,8 +44,8 @@ impl Session {
         let _turn = if alone { (Some(LOADING.write()), None) } else { (None, Some(LOADING.read())) };
 
         options.op_libraries = open_op_libraries(runtime, &file, &options)?;
-        let signature = Signature::of(&file.model);
-        let model = Prepared::new(runtime, file, &mut options, uses_tensorrt)?;
+        let mut signature = Signature::of(&file.model);
+        let (model, rows) = Prepared::new(runtime, file, &mut options, uses_tensorrt)?;
         let has_static_shapes = graph::has_static_output_shapes(&model.file.model);
         // Otherwise each run would reserve the first run's sizes, and then take its own as well.
         options.memory_pattern.get_or_insert(has_static_shapes);
@@ -56,14 +59,34 @@ impl Session {
         HAS_LOADED.store(true, Ordering::Release);
 
         drop(model);
+        add_inferred_types(&mut signature, &inner);
         // Loading has freed several copies of the weights.
         room::release_freed_memory();
-        Ok(Self { inner, options, signature, has_static_shapes })
+        Ok(Self { inner, options, signature, rows, has_static_shapes })
     }
 
     /// Stops profiling, and returns the file that ORT wrote.
     pub fn end_profiling(&mut self) -> Result<PathBuf> {
         Ok(self.inner.end_profiling()?.into())
+    }
+}
+
+/// For the outputs that the file gives no type.
+fn add_inferred_types(signature: &mut Signature, session: &ort::session::Session) {
+    for (own, inferred) in signature.outputs.iter_mut().zip(session.outputs()) {
+        let (None, ValueType::Tensor { ty, shape, dimension_symbols }) = (own.dtype, inferred.dtype()) else {
+            continue;
+        };
+        own.dtype = DType::from_onnx(ort::sys::ONNXTensorElementDataType::from(*ty) as i32);
+        let extent = |(&size, name): (&i64, &String)| match usize::try_from(size) {
+            Ok(size) => Extent::Fixed(size),
+            Err(_) if name.is_empty() || name.starts_with("unk__") => Extent::Unknown,
+            Err(_) => Extent::Named(name.clone()),
+        };
+        // An unknown rank looks like a scalar's.
+        if !shape.is_empty() {
+            own.dims.get_or_insert_with(|| shape.iter().zip(dimension_symbols.iter()).map(extent).collect());
+        }
     }
 }
 
@@ -82,11 +105,18 @@ impl Prepared {
         mut file: OnnxFile,
         options: &mut SessionOptions,
         needs_content: bool,
-    ) -> Result<Self> {
+    ) -> Result<(Self, Rows)> {
         graph::refuse_private_ops(&file.model)?;
         let has_external_data = file.read_external_data()?;
         file.ensure_room_to_load(options.rewrites())?;
         let mut changed = has_external_data | graph::validate(&mut file.model)?;
+        changed |= graph::inline_where_needed(&mut file.model);
+        if let Some(Rewrite { description, .. }) = graph::repair(&mut file.model) {
+            info!("{}: repaired, so that {description}", options.name);
+            changed = true;
+        }
+        let mut rows = Rows::follow(&file.model);
+        changed |= rows.drop_stale_sizes(&mut file.model);
         changed |= graph::claim(&mut file.model)?;
         if options.rewrites() {
             let optimized = graph::optimize(&mut file.model);
@@ -99,6 +129,9 @@ impl Prepared {
                 options.session_entries.push((key.to_owned(), "NchwcTransformer".to_owned()));
             }
         }
+        changed |= graph::replace_lacking(&mut file.model, &|op, inputs, opset| {
+            runtime.lacks_kernel(op, inputs, opset)
+        })?;
         changed |=
             graph::add_guards(&mut file.model, options.gpu.is_none().then_some(runtime.minor_version))?;
         if let Some(gpu) = &options.gpu {
@@ -107,13 +140,13 @@ impl Prepared {
         if !changed && !needs_content {
             // ORT is about to read the weights again.
             file.model.graph.mut_or_insert_default().initializer.iter_mut().for_each(|t| t.clear_raw_data());
-            return Ok(Self { file, bytes: None, external: Vec::new() });
+            return Ok((Self { file, bytes: None, external: Vec::new() }, rows));
         }
         let is_large = has_external_data || !file.fits_protobuf();
         let external = if is_large { file.move_out_initializers() } else { Vec::new() };
         let bytes = file.to_bytes()?;
         room::ensure_room(bytes.len())?;
-        Ok(Self { bytes: Some(bytes), file, external })
+        Ok((Self { bytes: Some(bytes), file, external }, rows))
     }
 
     fn commit(&self, runtime: &Runtime, options: &SessionOptions) -> Result<ort::session::Session> {

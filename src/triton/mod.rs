@@ -4,12 +4,14 @@ mod handles;
 mod hold;
 mod log;
 mod request;
+mod sender;
 mod status;
 
 pub use handles::{Attributes, Backend, Instance, Model, Stateful};
 pub use hold::{Hold, Holder};
 pub use log::forward_logs;
-pub use request::{Input, Request, State, Timing, now};
+pub use request::{Input, Request, State, Timing, Unwritten, now};
+pub use sender::Sender;
 pub use status::{Status, status_of};
 pub use triton_sys as sys;
 

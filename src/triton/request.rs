@@ -1,13 +1,14 @@
 //! A request that we own. However it ends, it gets exactly one final response and one release.
 
-use std::ffi::{CStr, c_void};
+use std::ffi::{CStr, CString, c_void};
 use std::ptr;
+use std::sync::Arc;
 
 use tracing::error;
 
 use super::status::{check, get, to_status};
 use super::sys::*;
-use super::{Hold, Instance, Status, type_code};
+use super::{Hold, Instance, Sender, Status, type_code};
 use crate::memory::{Place, Region, room};
 use crate::tensor::DType;
 use crate::{Error, Result};
@@ -65,24 +66,36 @@ pub struct Input {
     pub pieces: Vec<Region>,
 }
 
+/// An output that is named in a response, and gets no memory.
+pub struct Unwritten {
+    pub name: CString,
+    pub dtype: DType,
+    pub shape: Vec<usize>,
+}
+
 pub struct Request {
     /// Null once finished.
     raw: *mut TRITONBACKEND_Request,
     /// Null until it is needed.
     response: *mut TRITONBACKEND_Response,
     instance: Instance,
+    unwritten: Option<Arc<Unwritten>>,
 }
 
 impl Request {
     /// # Safety
     /// `raw` was passed to this instance's execute call, which then returns success. It is adopted only once.
     pub unsafe fn adopt(instance: Instance, raw: *mut TRITONBACKEND_Request) -> Self {
-        Self { raw, response: ptr::null_mut(), instance }
+        Self { raw, response: ptr::null_mut(), instance, unwritten: None }
     }
 
-    pub fn is_cancelled(&self) -> bool {
-        // SAFETY: the request is ours.
-        unsafe { get!(TRITONBACKEND_RequestIsCancelled(self.raw)) }.unwrap_or(false)
+    pub fn sender(&self) -> Sender {
+        Sender(self.raw)
+    }
+
+    /// Triton's cache stores an error as a success, but declines a response in which an output has no memory.
+    pub fn keep_failure_from_cache(&mut self, output: Option<Arc<Unwritten>>) {
+        self.unwritten = output;
     }
 
     pub fn starts_sequence(&self) -> Result<bool> {
@@ -157,22 +170,26 @@ impl Request {
         len: usize,
         preferred: Place,
     ) -> Result<Region> {
+        let output = self.name_output(name, dtype, shape)?;
+        // SAFETY: the output is new, and has no memory yet.
+        allocate(len, preferred, |address, kind, device| unsafe {
+            TRITONBACKEND_OutputBuffer(output, address, len as u64, kind, device)
+        })
+    }
+
+    fn name_output(
+        &mut self,
+        name: &CStr,
+        dtype: DType,
+        shape: &[usize],
+    ) -> Result<*mut TRITONBACKEND_Output> {
         let (response, mut output) = (self.response()?, ptr::null_mut());
-        let (dims, rank) = (shape.as_ptr().cast(), shape.len() as u32);
+        let (dtype, dims, rank) = (type_code(dtype), shape.as_ptr().cast(), shape.len() as u32);
         // SAFETY: the response is ours, and sizes have the bits of the i64 that Triton reads.
         unsafe {
-            check(TRITONBACKEND_ResponseOutput(
-                response,
-                &mut output,
-                name.as_ptr(),
-                type_code(dtype),
-                dims,
-                rank,
-            ))?;
-            allocate(len, preferred, |address, kind, device| {
-                TRITONBACKEND_OutputBuffer(output, address, len as u64, kind, device)
-            })
-        }
+            check(TRITONBACKEND_ResponseOutput(response, &mut output, name.as_ptr(), dtype, dims, rank))
+        }?;
+        Ok(output)
     }
 
     /// Memory for a sequence's next state, which takes effect at [`State::commit`].
@@ -186,7 +203,7 @@ impl Request {
     ) -> Result<State> {
         let mut raw = ptr::null_mut();
         let (dims, rank) = (shape.as_ptr().cast(), shape.len() as u32);
-        // SAFETY: as in `output`.
+        // SAFETY: as in `name_output`.
         unsafe {
             check(TRITONBACKEND_StateNew(&mut raw, self.raw, name.as_ptr(), type_code(dtype), dims, rank))?;
             let region = allocate(len, preferred, |address, kind, device| {
@@ -203,6 +220,9 @@ impl Request {
 
     fn conclude(&mut self, result: Result<(), &Error>, timing: Timing) {
         let Timing { started, inputs_ready, computed, ended } = timing;
+        if let Some(output) = self.unwritten.take().filter(|_| result.is_err()) {
+            let _ = self.name_output(&output.name, output.dtype, &output.shape);
+        }
         let response = self.response();
         let raw = std::mem::replace(&mut self.raw, ptr::null_mut());
         let succeeded = result.is_ok() && response.is_ok();

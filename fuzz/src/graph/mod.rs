@@ -10,7 +10,7 @@ use protobuf::Message;
 use rustops::graph::nodes::all_nodes;
 use rustops::graph::onnx::{Graph, ValueInfo};
 use rustops::graph::order::writes;
-use rustops::graph::{self, Rewrite, Signature};
+use rustops::graph::{self, Rewrite, Rows, Signature};
 
 pub fn check(data: &[u8]) {
     if let Ok(file) = model_file(&mut Unstructured::new(data)) {
@@ -42,8 +42,13 @@ fn load(file: Vec<u8>) -> rustops::Result<Vec<Rewrite>> {
     let mut model = original.clone();
     // `rustops inspect` also shows the passes what is not valid.
     let is_valid = graph::validate(&mut model).is_ok();
+    graph::inline_where_needed(&mut model);
+    graph::repair(&mut model);
+    let rows = Rows::follow(&model);
+    rows.batching_obstacle().or(rows.stacking_obstacle(|_| true));
     graph::claim(&mut model)?;
     let rewrites = graph::optimize(&mut model).rewrites;
+    graph::replace_lacking(&mut model, &|_, _, _| true)?;
     graph::add_guards(&mut model, Some(19))?;
     graph::has_static_output_shapes(&model);
 

@@ -42,6 +42,8 @@ fn root_mean_square(tensor: &HostTensor) -> f64 {
 #[derive(Default, Serialize)]
 pub struct Difference {
     pub diverges: bool,
+    /// The node chose otherwise among values that agree, and the model's outputs agree all the same.
+    pub is_near_tie: bool,
     pub shape: Vec<usize>,
     pub reference_shape: Vec<usize>,
     /// Over the places where both are finite, like `relative_error`. `None` if the shapes differ.
@@ -102,6 +104,7 @@ impl Difference {
         let Self { shape, reference_shape, mismatched, non_finite, .. } = self;
         let count: usize = shape.iter().product();
         match (mismatched, non_finite) {
+            _ if self.is_near_tie => "a near tie".to_owned(),
             _ if shape != reference_shape => format!("shape {shape:?}, not {reference_shape:?}"),
             (0, _) => "ok".to_owned(),
             (_, 0) => format!("{mismatched} of {count} differ"),

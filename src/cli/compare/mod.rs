@@ -9,11 +9,13 @@ use std::collections::BTreeMap;
 use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
+use std::rc::Rc;
 
 use difference::{Difference, Tolerance, is_half};
 use reference::{Against, Reference};
 use report::{Comparison, LayerRow, OutputRow};
 use rustops::graph::{OnnxFile, Signature};
+use rustops::tensor::HostTensor;
 use rustops::{Result, ensure};
 
 use super::engine::EngineChoice;
@@ -93,12 +95,27 @@ fn compare(arguments: &Arguments) -> Result<Comparison> {
     comparison.unmatched = names.iter().filter(|name| !reference.has(name)).count();
     ensure!(comparison.unmatched < names.len(), "{shown} has no tensor with the name of one of the model's");
 
-    comparison.add_layers(walk(&mut layers, &mut reference, arguments, &mut tolerance)?);
-    for (tensor, own) in outputs {
-        let difference = expected.get(&tensor).map(|expected| Difference::between(&own, expected, tolerance));
-        comparison.outputs.extend(difference.map(|difference| OutputRow { tensor, difference }));
-    }
+    let output_rows = |tolerance: Tolerance| {
+        let row = |(tensor, own): &(String, Rc<HostTensor>)| {
+            let difference = Difference::between(own, expected.get(tensor)?, tolerance);
+            Some(OutputRow { tensor: tensor.clone(), difference })
+        };
+        outputs.iter().filter_map(row).collect::<Vec<_>>()
+    };
+    let outputs_agree = |tolerance| {
+        let rows = output_rows(tolerance);
+        rows.len() == outputs.len() && rows.iter().all(|row| !row.difference.diverges)
+    };
+    comparison.add_layers(walk(&mut layers, &mut reference, arguments, &mut tolerance, &outputs_agree)?);
+    comparison.outputs = output_rows(tolerance);
     Ok(comparison)
+}
+
+/// Whether the least change of an input can change the op's output altogether.
+fn decides(op: &str) -> bool {
+    const OPS: &str = "ArgMax ArgMin Cast Ceil DynamicQuantizeLinear Equal Floor Greater GreaterOrEqual Hardmax Less \
+        LessOrEqual MaxPool NonZero QuantizeLinear Round Sign TopK Unique";
+    OPS.split_whitespace().any(|own| own == op) || op.contains("NMS") || op.contains("NonMaxSuppression")
 }
 
 fn walk(
@@ -106,6 +123,7 @@ fn walk(
     reference: &mut Reference,
     arguments: &Arguments,
     tolerance: &mut Tolerance,
+    outputs_agree: &dyn Fn(Tolerance) -> bool,
 ) -> Result<Vec<LayerRow>> {
     let bar = progress(layers.nodes().len(), "Comparing layers");
     let (mut rows, mut has_diverged) = (Vec::new(), false);
@@ -124,9 +142,13 @@ fn walk(
             tolerance.after_half |= is_half(&own);
             let Some(expected) = reference.take(&tensor)? else { continue };
             tolerance.after_half |= is_half(&expected);
-            let difference = Difference::between(&own, &expected, *tolerance);
+            let mut difference = Difference::between(&own, &expected, *tolerance);
+            // All that it read agrees, and so does all that comes of it. Later layers follow the reference's choice.
+            if difference.diverges && !has_diverged && decides(&layer.op) && outputs_agree(*tolerance) {
+                (difference.diverges, difference.is_near_tie) = (false, true);
+            }
             has_diverged |= difference.diverges;
-            if arguments.isolate {
+            if arguments.isolate || difference.is_near_tie {
                 layers.replace(&tensor, tensors::cast(&expected, own.dtype()));
             }
             rows.push(LayerRow { node: layer.node.clone(), op: layer.op.clone(), tensor, difference });

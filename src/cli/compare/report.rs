@@ -86,6 +86,12 @@ impl Comparison {
                 ops.join(", ")
             ));
         }
+        if self.layers.iter().any(|row| row.difference.is_near_tie) {
+            notes.push(
+                "After a near tie, the layers go on from the reference's choice. The outputs agree."
+                    .to_owned(),
+            );
+        }
         if self.unmatched > 0 {
             notes.push(format!("The reference lacks {} of the model.", counted(self.unmatched, "tensor")));
         }

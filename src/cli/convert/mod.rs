@@ -15,7 +15,7 @@ use protobuf::Message;
 use rustops::graph::nodes::{all_nodes, for_each_body};
 use rustops::graph::onnx::{Model, Node, Tensor};
 use rustops::graph::values::shape_of;
-use rustops::graph::{Extent, OnnxFile};
+use rustops::graph::{Extent, OnnxFile, repair};
 use rustops::ops::{self, Attributes, Declaration};
 use rustops::tensor::DType;
 use rustops::{Error, Result, bail, ensure};
@@ -46,6 +46,7 @@ pub struct Arguments {
 #[derive(Serialize)]
 struct Conversion {
     opset: i64,
+    repairs: Vec<&'static str>,
     converted: Vec<Tally>,
     left: Vec<Tally>,
 }
@@ -69,6 +70,7 @@ pub fn run(Arguments { model, out, format, runtime }: Arguments) -> Result<ExitC
         out.display()
     );
     file.read_external_data()?;
+    let repairs = repair(&mut file.model).map(|repair| repair.description).into_iter().collect();
     let mut counts = convert(&mut file.model)?;
     for unknown in runtime.start()?.missing_ops(&file, &[])? {
         let reason = Some("rustops does not know it".to_owned());
@@ -82,7 +84,7 @@ pub fn run(Arguments { model, out, format, runtime }: Arguments) -> Result<ExitC
 
     let tallies = counts.into_iter().map(|((op, reason), nodes)| Tally { op, nodes, reason });
     let (converted, left) = tallies.partition(|tally| tally.reason.is_none());
-    format.show(&Conversion { opset: opset(&file.model).unwrap_or_default(), converted, left })
+    format.show(&Conversion { opset: opset(&file.model).unwrap_or_default(), repairs, converted, left })
 }
 
 fn convert(model: &mut Model) -> Result<Counts> {
@@ -180,6 +182,7 @@ impl Report for Conversion {
         let row = |tally: &Tally| {
             [tally.op.clone(), counted(tally.nodes, "node"), tally.reason.clone().unwrap_or_default()]
         };
+        table("Repairs", self.repairs.iter().map(|&repair| [repair.to_owned()]));
         table("Converted", self.converted.iter().map(row));
         table("Left as they are", self.left.iter().map(row));
         let kind = if self.left.is_empty() { "is standard ONNX" } else { "still has custom ops" };

@@ -11,8 +11,9 @@ use rustops::runtime::OpUse;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
+use crate::cli::batching::Batching;
 use crate::cli::engine::Libraries;
-use crate::cli::graphs::{label, opset, qualified, rewrites};
+use crate::cli::graphs::{label, opset, qualified, repairs, rewrites};
 use crate::cli::output::{Report, counted, one_line, table};
 
 #[derive(Serialize)]
@@ -21,10 +22,13 @@ pub struct Findings {
     nodes: usize,
     inputs: Vec<Port>,
     outputs: Vec<Port>,
+    /// Whether different clients' requests are stacked.
     can_batch: bool,
+    batching: Batching,
     batching_obstacle: Option<String>,
     custom_ops: Vec<CustomOp>,
     missing_ops: Vec<String>,
+    repairs: Vec<Rewritten>,
     /// On this machine's CPU.
     rewrites: Vec<Rewritten>,
     /// Whatever else stops the model from loading.
@@ -56,9 +60,13 @@ struct Rewritten {
 
 pub fn inspect(path: &Path, libraries: &Libraries) -> Result<Findings> {
     let file = OnnxFile::read(path)?;
-    let (engine, signature) = (libraries.engine()?, Signature::of(&file.model));
+    let engine = libraries.engine()?;
     let not_built_in = engine.runtime.missing_ops(&file, &[])?;
     let loaded = engine.load(file.clone());
+    let signature =
+        loaded.as_ref().map_or_else(|_| Signature::of(&file.model), |session| session.signature.clone());
+    let (batching, batching_obstacle) = Batching::of(&file, &signature)
+        .unwrap_or((Batching::Unbatched, Some("its weights cannot be read".to_owned())));
     // If asking fails too, a library does not load, and the first error says why.
     let missing = match &loaded {
         Ok(_) => Vec::new(),
@@ -89,15 +97,14 @@ pub fn inspect(path: &Path, libraries: &Libraries) -> Result<Findings> {
         nodes: nodes.len(),
         inputs: signature.required_inputs().map(Port::of).collect(),
         outputs: signature.outputs.iter().map(Port::of).collect(),
-        can_batch: signature.batching_obstacle().is_none(),
-        batching_obstacle: signature.batching_obstacle(),
+        can_batch: batching == Batching::Stacked,
+        batching,
+        batching_obstacle,
         custom_ops: custom_ops.collect(),
         missing_ops: missing.iter().map(|op| qualified(&op.domain, &op.name)).collect(),
         faults,
-        rewrites: rewrites(file.clone())
-            .into_iter()
-            .map(|Rewrite { description, nodes }| Rewritten { description, nodes })
-            .collect(),
+        repairs: repairs(&file).into_iter().map(Rewritten::of).collect(),
+        rewrites: rewrites(file.clone()).into_iter().map(Rewritten::of).collect(),
     })
 }
 
@@ -107,6 +114,12 @@ fn attribute_fault(node: &Node) -> Option<String> {
     let is_complete = node.attribute.iter().all(|attribute| !attribute.has_ref_attr_name());
     let error = (op.build)(&Attributes(&|name| node.get(name))).err().filter(|_| is_complete)?;
     Some(format!("{} node '{}': {error}", node.op_type(), label(node)))
+}
+
+impl Rewritten {
+    fn of(Rewrite { description, nodes }: Rewrite) -> Self {
+        Self { description, nodes }
+    }
 }
 
 impl Port {
@@ -139,9 +152,13 @@ impl Report for Findings {
         table("Custom ops", self.custom_ops.iter().map(row));
         let row =
             |rewrite: &Rewritten| [counted(rewrite.nodes.len(), "node"), rewrite.description.to_owned()];
+        table("Repairs", self.repairs.iter().map(row));
         table("Rewrites for speed on this CPU", self.rewrites.iter().map(row));
         match &self.batching_obstacle {
             None => println!("It can batch."),
+            Some(reason) if self.batching == Batching::Singly => {
+                println!("It cannot batch: rows run singly, since {}.", one_line(reason))
+            }
             Some(reason) => println!("It cannot batch, since {}.", one_line(reason)),
         }
         if !self.missing_ops.is_empty() {

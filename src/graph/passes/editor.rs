@@ -57,8 +57,6 @@ pub struct Editor {
 impl Editor {
     pub fn new(model: &Model) -> Self {
         let mut graph = (*model.graph).clone();
-        let standard = model.opset_import.iter().rfind(|opset| matches!(opset.domain(), "" | "ai.onnx"));
-        let opset = standard.map_or(0, |opset| opset.version());
         let nodes = std::mem::take(&mut graph.node);
         let mut exposed: HashSet<_> = graph.output.iter().map(|output| output.name().to_owned()).collect();
         for inner in with_nested(&nodes).into_iter().flat_map(Node::subgraphs) {
@@ -78,7 +76,7 @@ impl Editor {
         let bulky = (0..nodes.len()).filter(|&index| is_bulky(&nodes[index])).collect();
         let (inserted, producers, readers, released) = Default::default();
         let mut editor = Self {
-            opset,
+            opset: model.opset(),
             graph,
             nodes: vec![None; nodes.len()],
             inserted,
@@ -208,6 +206,17 @@ impl Editor {
         self.inserted.insert(index, next);
         self.put(index, node);
         name
+    }
+
+    /// Puts the last of `nodes` at `index`, and the others before it. Their outputs' names must be new.
+    pub fn replace(&mut self, index: usize, mut nodes: Vec<Node>) {
+        let Some(last) = nodes.pop() else { return };
+        for node in nodes {
+            self.inserted.insert(self.nodes.len(), index);
+            self.nodes.push(None);
+            self.put(self.nodes.len() - 1, node);
+        }
+        self.put(index, last);
     }
 
     fn unused_name(&self, mut name: String) -> String {

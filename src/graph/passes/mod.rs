@@ -1,13 +1,13 @@
-//! Rewrites that make a graph faster on the CPU. Each leaves alone whatever it does not match in full.
+//! Rewrites that make a graph right, or faster on the CPU. Each leaves alone whatever it does not match in full.
 
 mod channel_mean;
 mod convolutions;
+mod detr_head;
 mod editor;
 mod folding;
 mod integers;
 mod joined_offsets;
 mod shapes;
-mod size;
 mod standard_ops;
 mod traced_attention;
 mod unread_outputs;
@@ -91,12 +91,25 @@ pub fn optimize(model: &mut Model) -> Optimized {
     apply(&mut editor, &|editor, index| convolutions::pack(editor, index, &mut packed.borrow_mut()));
 
     if !rewrites.is_empty() {
-        model.graph = Some(editor.finish()).into();
-        // From version 4 on, an initializer need not be an input.
-        model.set_ir_version(model.ir_version().max(4));
-        super::claim::import_missing_domains(model);
+        store(editor, model);
     }
     Optimized { rewrites, keeps_layout: scope == convolutions::Scope::All }
+}
+
+/// Corrects exporters' known mistakes, for every device. Small constants must not be external.
+pub fn repair(model: &mut Model) -> Option<Rewrite> {
+    model.graph.node.iter().find(|node| node.is("TopK"))?;
+    let mut editor = Editor::new(model);
+    let nodes = Some(apply(&mut editor, &detr_head::repair)).filter(|nodes| !nodes.is_empty())?;
+    store(editor, model);
+    Some(Rewrite { description: "a DETR head takes each picture's boxes from its own queries", nodes })
+}
+
+fn store(editor: Editor, model: &mut Model) {
+    model.graph = Some(editor.finish()).into();
+    // From version 4 on, an initializer need not be an input.
+    model.set_ir_version(model.ir_version().max(4));
+    super::claim::import_missing_domains(model);
 }
 
 /// Tries a pass at every node, and returns the names of those that it changed.

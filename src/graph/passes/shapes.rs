@@ -6,9 +6,9 @@ use std::collections::HashMap;
 
 use super::Editor;
 use super::integers::{constant_ints, evaluate, int_attribute, is_scalar, listed_ints};
-use super::size::{Size, Unknown};
 use crate::graph::Extent;
 use crate::graph::onnx::Node;
+use crate::graph::size::{Size, Unknown};
 
 /// Longer shapes are not followed.
 const MAX_RANK: usize = 8;

@@ -3,21 +3,10 @@
 use super::Editor;
 use super::folding::{DEFORM_V2, FUSED_DEFORM};
 use crate::graph::onnx::Node;
+use crate::graph::stand_ins::{accepted, roi_align, sized_list, stand_in, with_deform_attributes};
 use crate::graph::types::Scope;
-use crate::graph::{DOMAIN, declaration_of};
 use crate::ops::Attributes;
-use crate::tensor::{DType, HostTensor};
-
-/// A node of ours that has the name and outputs of `node`.
-pub fn stand_in(node: &Node, op: &str, inputs: &[&str]) -> Node {
-    Node { name: node.name.clone(), output: node.output.clone(), ..Node::of(DOMAIN, op, inputs, &[]) }
-}
-
-/// The node, unless its attributes are beyond our limits.
-fn accepted(node: Node) -> Option<Node> {
-    let is_accepted = (declaration_of(&node)?.build)(&Attributes(&|name| node.get(name))).is_ok();
-    (is_accepted && node.output.len() == 1).then_some(node)
-}
+use crate::tensor::DType;
 
 pub fn adopt_deform_conv(editor: &mut Editor, index: usize) -> Option<()> {
     let node = editor.node(index).filter(|node| node.is("DeformConv") && editor.opset >= 19)?;
@@ -25,26 +14,15 @@ pub fn adopt_deform_conv(editor: &mut Editor, index: usize) -> Option<()> {
     let (image, weight, offset) = (input(0)?, input(1)?, input(2)?);
     let tensor = editor.constant_tensor(weight).filter(|tensor| tensor.data_type() == DType::F32 as i32)?;
     let [_, _, height, width] = tensor.dims[..] else { return None };
-
-    let attributes = Attributes(&|name| node.get(name));
-    let list = |name, default: &[i64]| {
-        Some(attributes.ints(name).ok()?.unwrap_or(default.to_vec()))
-            .filter(|list| list.len() == default.len())
-    };
-    let pads = list("pads", &[0; 4])?;
-    (pads[..2] == pads[2..] && list("kernel_shape", &[height, width])? == [height, width]).then_some(())?;
+    let pads = sized_list(node, "pads", &[0; 4])?;
+    (pads[..2] == pads[2..] && sized_list(node, "kernel_shape", &[height, width])? == [height, width])
+        .then_some(())?;
     let mut ours = match input(4) {
         Some(mask) => stand_in(node, DEFORM_V2, &[image, offset, mask, weight]),
         None => stand_in(node, FUSED_DEFORM, &[image, offset, offset, weight]).with_text("mask", "none"),
     };
     ours.input.extend(input(3).map(str::to_owned));
-    let ours = ours
-        .with_ints("padding", &pads[..2])
-        .with_ints("stride", &list("strides", &[1; 2])?)
-        .with_ints("dilation", &list("dilations", &[1; 2])?)
-        .with_ints("groups", &list("group", &[1])?)
-        .with_ints("deform_groups", &list("offset_group", &[1])?);
-    editor.put(index, accepted(ours)?);
+    editor.put(index, with_deform_attributes(ours, node, &pads[..2])?);
     Some(())
 }
 
@@ -66,33 +44,9 @@ pub fn adopt_grid_sample(editor: &mut Editor, index: usize, types: &Scope) -> Op
     ours.input.iter().all(|input| types.is_f32(input)).then(|| editor.put(index, ours))
 }
 
-/// ORT's "max" takes the largest weighted corner, and ours the largest sample, so only "avg" moves.
 pub fn adopt_roi_align(editor: &mut Editor, index: usize, types: &Scope) -> Option<()> {
-    let node = editor.node(index).filter(|node| node.is("RoiAlign") && editor.opset >= 10)?.clone();
-    let [features, boxes, images] = &node.input[..] else { return None };
-    let attributes = Attributes(&|name| node.get(name));
-    let is_f32 = types.is_f32(features) || types.is_f32(boxes);
-    (is_f32 && !node.input.contains(&String::new()) && attributes.text("mode", Some("avg")).ok()? == "avg")
-        .then_some(())?;
-    let default = if editor.opset >= 16 { "half_pixel" } else { "output_half_pixel" };
-    let aligned = match attributes.text("coordinate_transformation_mode", Some(default)).ok()?.as_str() {
-        "output_half_pixel" => 0,
-        "half_pixel" if editor.opset >= 16 => 1,
-        _ => return None,
-    };
-    let mut ours = stand_in(&node, "MMCVRoiAlign", &[features])
-        .with_int("aligned", aligned)
-        .with_float("spatial_scale", attributes.float("spatial_scale", Some(1.0)).ok()?);
-    for (name, least) in [("output_height", 1), ("output_width", 1), ("sampling_ratio", 0)] {
-        ours = ours.with_int(name, attributes.size(name, least, Some(least)).ok()? as i64);
-    }
-    let mut ours = accepted(ours)?;
-
-    // Our RoIs begin with their image's index.
-    let images = editor.insert(index, Node::of("", "Cast", &[images], &[]).with_int("to", DType::F32 as i64));
-    let column = editor.add_constant(&HostTensor::new(&[2], &[-1i64, 1]));
-    let images = editor.insert(index, Node::of("", "Reshape", &[&images, &column], &[]));
-    ours.input.push(editor.insert(index, Node::of("", "Concat", &[&images, boxes], &[]).with_int("axis", 1)));
-    editor.put(index, ours);
+    let node =
+        editor.node(index).filter(|node| node.input.iter().take(2).any(|input| types.is_f32(input)))?;
+    editor.replace(index, roi_align(node, editor.opset)?);
     Some(())
 }

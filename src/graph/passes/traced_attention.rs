@@ -7,9 +7,10 @@ use std::cell::OnceCell;
 use super::Editor;
 use super::integers::{evaluate, int_attribute, is_scalar, listed_ints};
 use super::shapes::Shapes;
-use super::size::Size;
-use super::standard_ops::{linear_sampler, stand_in};
+use super::standard_ops::linear_sampler;
 use crate::graph::onnx::Node;
+use crate::graph::size::Size;
+use crate::graph::stand_ins::stand_in;
 use crate::graph::types::Scope;
 use crate::tensor::HostTensor;
 

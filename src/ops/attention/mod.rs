@@ -80,6 +80,13 @@ impl Op for Attention {
         vec![shape(inputs.dim(VALUE, 2)), shape(inputs.dim(KEY, 1))]
     }
 
+    fn batched_inputs(&self, inputs: &Shapes) -> &'static [usize] {
+        match inputs.of(MASK) {
+            Some([_, _, _]) => &[QUERY, KEY, VALUE, MASK],
+            _ => &[QUERY, KEY, VALUE],
+        }
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let sizes = Sizes::of(call)?;
         let mask = call.optional(MASK).map(|_| call.floats(MASK)).transpose()?;

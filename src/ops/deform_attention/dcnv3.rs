@@ -131,6 +131,10 @@ impl Op for Dcnv3 {
         ])]
     }
 
+    fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
+        &[INPUT, OFFSET, MASK]
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let Geometry { sizes, map, columns } = self.geometry(call)?;
         let anchor = |point| cpu::Anchor {

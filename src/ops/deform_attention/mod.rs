@@ -93,6 +93,10 @@ impl Op for Attention {
         vec![Some(shape)]
     }
 
+    fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
+        &[VALUE, LOCATIONS, WEIGHTS]
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let (sizes, levels) = Self::sizes(call)?;
         let (shapes, starts) = (call.ints(SHAPES)?, call.ints(STARTS)?);

@@ -214,6 +214,10 @@ impl Op for DeformConv {
         vec![Some(vec![inputs.dim(INPUT, 0), inputs.dim(weight, 0), side(2), side(3)])]
     }
 
+    fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
+        if self.modulated { &[INPUT, OFFSET, MASK] } else { &[INPUT, OFFSET] }
+    }
+
     fn prepare_cpu(&mut self, cpu: &Cpu, constants: &[Option<Tensor>]) -> Result<()> {
         if let Some(Some(weight)) = constants.get(self.weight_input()) {
             self.packed =

@@ -102,6 +102,10 @@ impl Op for GridSample {
         vec![rank.map(|rank| (0..rank).map(dim).collect())]
     }
 
+    fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
+        &[INPUT, GRID]
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let geometry = self.geometry(call)?;
         let (input, grid) = (call.floats(INPUT)?, call.floats(GRID)?);

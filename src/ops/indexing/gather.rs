@@ -85,6 +85,10 @@ impl Op for GatherTopk {
         vec![inputs.of(DATA).zip(inputs.of(INDICES)).and_then(join)]
     }
 
+    fn batched_inputs(&self, inputs: &Shapes) -> &'static [usize] {
+        if inputs.of(INDICES).is_some_and(|dims| dims.len() > 1) { &[DATA, INDICES] } else { &[] }
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let sizes @ Sizes { rows, row_bytes, .. } = Sizes::of(call)?;
         let (data, indices) = (call.input(DATA)?.bytes(&call.device), call.ints(INDICES)?);

@@ -24,6 +24,10 @@ impl Op for Mark {
         vec![inputs.of(0).map(<[Dim]>::to_vec)]
     }
 
+    fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
+        &[0]
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let input = call.input(0)?.bytes(&call.device);
         call.device.for_each_chunk(call.output_bytes(0, None)?, BYTES_PER_TASK, |task, output| {

@@ -192,6 +192,10 @@ impl Op for BatchedNms {
         vec![counts, shape(&[keep, width]), shape(&[keep]), shape(&[keep])]
     }
 
+    fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
+        &[BOXES, SCORES, ANCHORS]
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let sizes @ Sizes { images, classes, .. } = self.sizes(call)?;
         let (boxes, scores) = (call.floats(BOXES)?, call.floats(SCORES)?);

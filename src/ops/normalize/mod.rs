@@ -82,6 +82,10 @@ impl Op for InstanceNorm {
         same_shape(inputs)
     }
 
+    fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
+        &[INPUT]
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let rows = self.rows(call)?;
         let (input, scale, bias) = (call.floats(INPUT)?, call.floats(SCALE)?, call.floats(BIAS)?);
@@ -138,6 +142,12 @@ impl LayerNorm {
 impl Op for LayerNorm {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         same_shape(inputs)
+    }
+
+    fn batched_inputs(&self, inputs: &Shapes) -> &'static [usize] {
+        let rank = |input| inputs.of(input).map_or(1, <[Dim]>::len).max(1) as i64;
+        let axis = self.axis.unwrap_or(-rank(SCALE));
+        if axis > 0 || (1 - rank(INPUT)..0).contains(&axis) { &[INPUT] } else { &[] }
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {

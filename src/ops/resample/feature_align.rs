@@ -40,6 +40,10 @@ impl Op for FeatureAlign {
         vec![Some((0..4).map(|axis| inputs.dim(INPUT, axis)).collect())]
     }
 
+    fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
+        &[INPUT, BOXES]
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let [images, channels, height, width] = call.dims(INPUT)?;
         let area = height * width;

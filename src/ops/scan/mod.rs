@@ -57,6 +57,11 @@ impl Op for Scan {
         vec![inputs.of(0).map(<[Dim]>::to_vec); if self.is_corner_pool { 1 } else { 2 }]
     }
 
+    fn batched_inputs(&self, inputs: &Shapes) -> &'static [usize] {
+        let rank = inputs.of(0).map_or(0, <[Dim]>::len) as i64;
+        if self.axis == 0 || self.axis == -rank { &[] } else { &[0] }
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         if self.is_corner_pool {
             call.dims::<4>(0)?;

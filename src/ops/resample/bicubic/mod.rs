@@ -68,6 +68,10 @@ impl Op for Bicubic {
         vec![Some(vec![inputs.dim(0, 0), inputs.dim(0, 1), side(0), side(1)])]
     }
 
+    fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
+        &[0]
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let (axes, input) = (self.axes(call)?, call.floats(0)?);
         call.fill_floats(0, None, |output| cpu::resize(&call.device, axes, &input, output))

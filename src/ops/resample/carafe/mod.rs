@@ -55,6 +55,10 @@ impl Op for Carafe {
         vec![Some(vec![inputs.dim(INPUT, 0), inputs.dim(INPUT, 1), side(2), side(3)])]
     }
 
+    fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
+        &[INPUT, MASKS]
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let (geometry, input, masks) = (self.geometry(call)?, call.floats(INPUT)?, call.floats(MASKS)?);
         call.fill_floats(0, None, |output| cpu::reassemble(&call.device, geometry, &input, &masks, output))
