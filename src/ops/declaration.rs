@@ -130,6 +130,12 @@ pub trait Op: Send + Sync {
         &[]
     }
 
+    /// An input that takes the place of the batched ones in that promise: each of its rows begins with the number of
+    /// the only row of theirs that it reads, as a RoI does.
+    fn addressing_input(&self) -> Option<usize> {
+        None
+    }
+
     /// Does once, before any CPU run, the work that depends only on constant inputs.
     fn prepare_cpu(&mut self, _cpu: &Cpu, _constants: &[Option<Tensor>]) -> Result<()> {
         Ok(())

@@ -41,6 +41,10 @@ pub enum Origin {
     BatchSize,
     /// One axis holds the batch, and each row's part is what that row gives alone.
     Rows,
+    /// One axis holds the batch, and each element is the number of its row.
+    Numbers,
+    /// Like `Rows`, except that the first column along the last axis holds the rows' numbers.
+    Addresses,
     /// Anything else. It names the node that is to blame.
     Mixed(Arc<str>),
 }
@@ -80,7 +84,7 @@ impl Fact {
         match self.origin {
             Origin::Shared => Dependence::Nothing,
             Origin::BatchSize => Dependence::Batch,
-            Origin::Rows | Origin::Mixed(_) => Dependence::Data,
+            _ => Dependence::Data,
         }
     }
 }

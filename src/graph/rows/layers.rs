@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 use std::ops::RangeBounds;
 
+use super::addresses::accept;
 use super::fact::{Axis, Origin, position};
 use super::moves::replaced;
 use super::site::{Shapes, Site};
@@ -128,8 +129,9 @@ pub fn grid_sample(site: &Site) -> Shapes {
     Some(vec![[&[batch.clone(), channels.clone()], sides].concat()])
 }
 
-/// Each RoI names its image.
 pub fn roi_align(site: &Site) -> Shapes {
+    site.mixes_if(!accept(site, 2, Origin::Numbers, [0]));
+    follows(site, 1, 0, site.parameter(2)?.first()?)?;
     let [height, width] = ["output_height", "output_width"].map(|name| Axis::fixed(site.int(name, 1)));
     Some(vec![vec![site.parameter(1)?.first()?.clone(), site.parameter(0)?.get(1)?.clone(), height, width]])
 }
@@ -211,7 +213,16 @@ pub fn ours(site: &Site, declaration: &Declaration) -> Shapes {
     let dims = |at| Some(site.parameter(at)?.iter().map(&mut dim).collect());
     let inputs = ops::Shapes((0..site.inputs.len().min(declaration.inputs.len())).map(dims).collect());
     let batched = op.batched_inputs(&inputs);
-    for &at in batched {
+    let addresses = op.addressing_input();
+    if let Some(at) = addresses {
+        site.mixes_if(!accept(
+            site,
+            at,
+            Origin::Addresses,
+            batched.iter().copied().filter(|&at| site.has(at)),
+        ));
+    }
+    for &at in batched.iter().filter(|_| addresses.is_none()) {
         let is_for_all = site.fact(at).is_some_and(|fact| fact.origin == Origin::Shared)
             && site.parameter(at).and_then(<[Axis]>::first).is_some_and(|axis| axis.size.is_one());
         if at == batched[0] || !is_for_all {

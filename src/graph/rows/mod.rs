@@ -3,6 +3,7 @@
 //! The batch axis is followed through every node by symbolic sizes. Of the file's declarations only the inputs' are
 //! believed, since ORT enforces no others. A stacked run may still fail where single ones do not.
 
+mod addresses;
 mod contents;
 mod fact;
 mod layers;
@@ -91,6 +92,9 @@ impl Rows {
             let leading = first_axis.as_ref().filter(|axis| axis.laps.is_one());
             match (origin, leading.and_then(|axis| axis.size.per_row())) {
                 (Origin::Mixed(node), _) => Some(suspect(node)),
+                (Origin::Numbers | Origin::Addresses, _) => {
+                    Some(format!("output '{name}' numbers the rows of a batch"))
+                }
                 // Each run checks that this size is 1, which is a whole number.
                 (Origin::Rows, Some(each)) if each.number().is_none_or(|each| each == 1) => {
                     self.assumptions.iter().find(|(size, _)| *size != each).map(|(_, node)| suspect(node))

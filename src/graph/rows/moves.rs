@@ -1,7 +1,8 @@
 //! Rules for the ops that pick, repeat or rearrange elements.
 
+use super::addresses::accept;
 use super::contents::{calculate, slice_indices};
-use super::fact::{Axis, position};
+use super::fact::{Axis, Origin, position};
 use super::site::{Shapes, Site};
 use crate::graph::size::{Dependence, Size};
 
@@ -114,14 +115,28 @@ pub fn gather_nd(site: &Site) -> Shapes {
     let (data, (depth, places)) = (site.data(0)?, site.data(1)?.split_last()?);
     let leading = usize::try_from(site.int("batch_dims", 0)).ok()?;
     let (picked, rest) = data.get(leading..)?.split_at_checked(depth.size.number()?.try_into().ok()?)?;
-    site.across(picked);
+    let is_own = leading == 0 && accept(site, 1, Origin::Addresses, [0]);
+    site.across(picked.iter().skip(is_own.into()));
     data.iter().zip(places).take(leading).for_each(|(own, other)| _ = site.in_step(own, other));
     Some(vec![[places, rest].concat()])
 }
 
-/// ScatterND and ScatterElements. Their indices can reach any row.
-pub fn scatter(site: &Site) -> Shapes {
+pub fn scatter_nd(site: &Site) -> Shapes {
+    let (places, updates) = (site.parameter(1).and_then(<[Axis]>::split_last), site.data(2));
+    match places.zip(updates).filter(|_| accept(site, 1, Origin::Addresses, [0])) {
+        Some(((_, places), updates)) => {
+            places.iter().zip(updates).for_each(|(own, other)| _ = site.in_step(own, other))
+        }
+        None => site.mixes_if(true),
+    }
     Some(vec![site.parameter(0)?.to_vec()])
+}
+
+pub fn scatter_elements(site: &Site) -> Shapes {
+    let [data, indices, updates] = [0, 1, 2].map(|at| site.data(at));
+    site.mixes_if(indices != updates);
+    site.across([indices?.get(site.axis(0, data?.len())?)?]);
+    gather_elements(site).and(Some(vec![data?.to_vec()]))
 }
 
 fn described(site: &Site, at: usize) -> Option<Vec<Axis>> {

@@ -17,6 +17,8 @@ enum Role {
     Data,
     /// The rule makes the outputs' sizes from its elements.
     Sizes,
+    /// The rule also accounts for the rows' numbers in it.
+    Trusted,
     Ignored,
 }
 
@@ -65,6 +67,10 @@ impl<'a> Site<'a> {
     /// The elements of an input that describes a shape.
     pub fn sizes(&self, at: usize) -> Option<&'a [Size]> {
         Some(&self.take(at, Role::Sizes)?.content.as_ref()?.values)
+    }
+
+    pub fn trust(&self, at: usize) {
+        self.take(at, Role::Trusted);
     }
 
     pub fn ignore(&self, at: usize) {
@@ -166,7 +172,10 @@ impl<'a> Site<'a> {
         let is_understood = inputs.into_iter().all(|input| {
             matches!(
                 input,
-                (Origin::Shared, _) | (Origin::Rows, Role::Data) | (Origin::BatchSize, Role::Sizes)
+                (Origin::Shared, _)
+                    | (_, Role::Trusted)
+                    | (Origin::Rows, Role::Data)
+                    | (Origin::BatchSize, Role::Sizes)
             )
         });
         let mut varying = shape?.iter().filter(|axis| axis.size.dependence() > Dependence::Nothing);

@@ -4,7 +4,7 @@ use std::collections::HashMap;
 
 use super::fact::{Axis, Content, Fact, LONGEST, Origin, small_len};
 use super::site::Site;
-use super::{contents, rules};
+use super::{addresses, contents, rules};
 use crate::graph::nodes::label;
 use crate::graph::onnx::{Graph, Node};
 use crate::graph::order::{reads, running_order};
@@ -72,7 +72,10 @@ impl Walk {
             } else {
                 worst.map_or_else(|| blame(node), |&own| own.clone())
             };
-            return self.branches(node, scope).unwrap_or_else(|| unknown(origin));
+            return self
+                .branches(node, scope)
+                .or_else(|| self.steps(node, scope))
+                .unwrap_or_else(|| unknown(origin));
         }
         let inputs = node.input.iter().map(|name| scope.get(name).filter(|_| !name.is_empty())).collect();
         let site = Site::new(node, self.opset, self.nodes_seen, inputs);
@@ -100,6 +103,32 @@ impl Walk {
         let pairs = branch("then_branch")?.into_iter().zip(branch("else_branch")?).enumerate();
         pairs.map(|(index, (first, second))| either(first, second, (number, index))).collect()
     }
+
+    /// The outputs of a Loop that takes as many steps for every batch, and whose carried values keep their shapes.
+    fn steps<'a>(&mut self, node: &'a Node, scope: &Scope<'a, '_>) -> Option<Vec<Fact>> {
+        let (body, (control, starts)) =
+            (node.subgraphs().next().filter(|_| node.is("Loop"))?, node.input.split_at_checked(2)?);
+        let is_shared = |fact: Option<&Fact>| fact.is_some_and(|fact| fact.origin == Origin::Shared);
+        control.iter().all(|name| name.is_empty() || is_shared(scope.get(name))).then_some(())?;
+        let carried = starts.iter().map(|name| Some(Fact { content: None, ..scope.get(name)?.clone() }));
+        let (mut facts, number): (Vec<_>, _) = (carried.collect::<Option<_>>()?, self.nodes_seen);
+        let scalar = Fact { shape: Some(Vec::new()), ..Fact::unknown(Origin::Shared) };
+        let mut inner = Scope::of(body, Some(scope));
+        let given = [scalar, Fact::unknown(Origin::Shared)].into_iter().chain(facts.clone());
+        inner.facts.extend(body.input.iter().map(|input| input.name()).zip(given));
+        self.body(body, &mut inner);
+        let mut results = body.output.iter().map(|output| inner.get(output.name()));
+        is_shared(results.next()?).then_some(())?;
+        for start in &facts {
+            results.next()?.filter(|end| end.origin == start.origin && end.shape == start.shape)?;
+        }
+        for each in results {
+            let (each, steps) = (each?, Axis::from(Size::derived(number, [])));
+            let shape = each.shape.as_ref().map(|shape| [&[steps], &shape[..]].concat());
+            facts.push(Fact { origin: each.origin.clone(), shape, content: None });
+        }
+        Some(facts)
+    }
 }
 
 fn either(first: Fact, second: Fact, tag: (usize, usize)) -> Option<Fact> {
@@ -120,7 +149,10 @@ fn either(first: Fact, second: Fact, tag: (usize, usize)) -> Option<Fact> {
 
 fn output(site: &Site, shapes: &[Vec<Axis>], index: usize) -> Fact {
     let shape = shapes.get(index).cloned();
-    let by_rule = || site.origin(shape.as_deref()).unwrap_or_else(|| blame(site.node));
+    let by_rule = || {
+        let numbered = shape.as_deref().and_then(|shape| addresses::origin(site, shape));
+        numbered.or_else(|| site.origin(shape.as_deref())).unwrap_or_else(|| blame(site.node))
+    };
     if let Some(content) = contents::of(site, shapes, index) {
         let origin = match content.values.iter().map(Size::dependence).max() {
             None | Some(Dependence::Nothing) => Origin::Shared,

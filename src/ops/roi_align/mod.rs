@@ -244,6 +244,14 @@ impl Op for RoiAlign {
         vec![Some(vec![inputs.dim(self.rois_input(), 0), inputs.dim(self.level_input(0), 1), height, width])]
     }
 
+    fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
+        if self.rois_input() == 0 { &[1, 2, 3, 4, 5, 6, 7, MAX_LEVELS] } else { &[0] }
+    }
+
+    fn addressing_input(&self) -> Option<usize> {
+        Some(self.rois_input())
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let geometry = self.geometry(call)?;
         let levels = (0..self.scales.len()).map(|level| call.floats(self.level_input(level)));
