@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 import onnx
-from numpy.typing import DTypeLike, NDArray
-from onnx import helper, numpy_helper
+from numpy.typing import ArrayLike, DTypeLike, NDArray
+from onnx import helper, numpy_helper, parser
 
 Array = NDArray[Any]
 Tensors = dict[str, Array]
@@ -29,6 +29,14 @@ def model(
     domains = sorted({node.domain for node in nodes} - {""})
     opsets = [helper.make_opsetid("", opset), *(helper.make_opsetid(domain, 1) for domain in domains)]
     return helper.make_model(graph, opset_imports=opsets, ir_version=9)
+
+
+def parse(text: str, opsets: str = '"" : 16', **constants: ArrayLike) -> onnx.ModelProto:
+    """A model in ONNX's text form, from the main graph's inputs on."""
+    parsed = parser.parse_model(f"<ir_version: 9, opset_import: [{opsets}]> graph {text}")
+    arrays = (numpy_helper.from_array(np.asarray(array), name) for name, array in constants.items())
+    parsed.graph.initializer.extend(arrays)
+    return parsed
 
 
 def one_node(

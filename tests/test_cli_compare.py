@@ -155,3 +155,22 @@ def test_the_page_is_self_contained_and_names_stay_text(tmp_path):
     tags = [tag for tag, _ in page.tags]
     assert name in page.text and "script" not in tags and tags.count("circle") == 1
     assert all("src" not in own and own.get("href", "#").startswith("#") for _, own in page.tags)
+
+
+@pytest.mark.parametrize(("last", "status"), [("ReduceSum(picked)", 0), ("Identity(picked)", 1)])
+def test_a_near_tie_matters_only_if_the_outputs_differ(tmp_path, last, status):
+    def ranker(nudge):
+        return graphs.parse(
+            f"""(float[3] x) => (float[?] y) {{ scores = Add(x, nudge)  best, order = TopK(scores, two)
+                picked = Gather(boxes, order)  y = {last} }}""",
+            nudge=np.float32([nudge, -nudge, 0]),
+            two=[2],
+            boxes=np.float32([10, 20, 30]),
+        )
+
+    files = [
+        save(tmp_path, content) for content in (ranker(1e-6), {"x": np.float32([1, 1, 0])}, ranker(-1e-6))
+    ]
+    found = tool.report("compare", files[0], "--inputs", files[1], "--against", files[2], status=status)
+    assert found["first_divergence"] == ("best" if status else None)
+    assert [row["tensor"] for row in found["layers"] if row["is_near_tie"]] == ([] if status else ["order"])

@@ -75,7 +75,7 @@ pub struct Fetch {
 impl Contract {
     pub fn new(config: &Config, signature: &Signature) -> Result<Self> {
         let checker = Checker { config, signature };
-        check_state_order(config)?;
+        super::refusals::check(config)?;
         let mut feeds: Vec<_> =
             config.input.iter().map(|port| checker.client_feed(port)).collect::<Result<_>>()?;
         for input in config.controls() {
@@ -143,25 +143,6 @@ impl Contract {
             fetches,
         })
     }
-}
-
-/// Triton hands the nth of the states' outputs, by name, to the nth of their inputs, whatever the configuration pairs.
-fn check_state_order(config: &Config) -> Result<()> {
-    let mut states: Vec<_> = config.states().collect();
-    let mut inputs: Vec<_> = states.iter().map(|state| &state.input_name).collect();
-    states.sort_by_key(|state| &state.output_name);
-    inputs.sort();
-    for (state, input) in states.into_iter().zip(inputs) {
-        ensure!(
-            state.input_name == *input || state.use_same_buffer_for_input_output,
-            "Triton pairs states by sorted name, and would hand output '{}' to input '{input}', not to '{}'. Name the \
-             states so that both sides sort alike, or, if their sizes are fixed, give each \
-             use_same_buffer_for_input_output: true",
-            state.output_name,
-            state.input_name
-        );
-    }
-    Ok(())
 }
 
 struct Checker<'a> {

@@ -12,6 +12,7 @@ mod instance;
 mod job;
 mod model;
 pub mod parameters;
+mod refusals;
 mod run;
 mod scatter;
 mod settings;

@@ -3,6 +3,7 @@ from numpy.testing import assert_allclose
 
 from harness import sessions
 from harness.profiled import run_profiled
+from harness.repository import parameters
 
 
 @pytest.fixture
@@ -11,7 +12,8 @@ def ops_run(each_server, name):
 
     def check(model, inputs, standard=None, config=""):
         expected = sessions.run(standard or model, inputs)
-        answer, ops = run_profiled(each_server, name, model, inputs, config)
+        # The oracle runs the whole batch at once.
+        answer, ops = run_profiled(each_server, name, model, inputs, config + parameters(stacking="on"))
         assert answer.keys() == expected.keys()
         for output, array in expected.items():
             assert_allclose(answer[output], array, rtol=1e-4, atol=1e-4, err_msg=output, strict=True)

@@ -142,3 +142,25 @@ def test_a_fixed_stride_across_the_batch_is_never_given_two_clients(server, name
     assert server.config(name)["max_batch_size"] == limit
     answers = server.infer_together(name, [{"x": np.full((1, 3), n, np.float32)} for n in range(8)])
     assert [answer["y"].item() for answer in answers] == list(range(8))
+
+
+@pytest.mark.parametrize(("first", "limit"), [(None, 4), ("other", 4), (5, 0)])
+def test_a_dynamic_batcher_is_consent_to_batch(server, name, first, limit):
+    model = graphs.model(
+        [helper.make_node("Neg", ["x"], ["y"])], [value("x", [first, 2])], [value("y", [None, 2])]
+    )
+    assert server.config(server.load(name, model, "dynamic_batching {}"))["max_batch_size"] == limit
+    assert server.http.infer(name, {"x": np.ones((limit or 5, 2), np.float32)})["y"].min() == -1
+
+
+@pytest.mark.parametrize(
+    "config", ["", port("input", "x", "FP32", [-1, 2]) + port("output", "y", "BOOL", [-1, 2])]
+)
+def test_an_output_with_no_declared_type_is_served(each_server, name, config):
+    untyped = helper.make_empty_tensor_value_info("y")
+    model = graphs.model([helper.make_node("IsNaN", ["x"], ["y"])], [value("x", ["n", 2])], [untyped])
+    each_server.load(name, model, config)
+    assert each_server.http.raw.get_model_metadata(name)["outputs"] == [
+        {"name": "y", "datatype": "BOOL", "shape": [-1, 2]}
+    ]
+    assert each_server.http.infer(name, {"x": np.float32([[1, np.nan]])})["y"].tolist() == [[False, True]]

@@ -178,3 +178,32 @@ def test_a_state_with_no_initial_value_starts_as_zeros(server, name):
     server.load(name, accumulator(), sequence_config("direct", state([64], "")))
     for sequence in range(1, 9):
         assert play(name, sequence, ints(5, 5))(server.http) == [[5] * 64, [10] * 64]
+
+
+def two_states(outputs, extra=""):
+    """A running sum in `h`, and its negative in `c`."""
+    model = graphs.parse(
+        f"""(int32[n,1] x, int32[n,1] h, int32[n,1] c) => (int32[n,2] y, int32[n,1] {outputs[0]}, int32[n,1] {outputs[1]}) {{
+            {outputs[0]} = Add(h, x)  {outputs[1]} = Sub(c, x)  y = Concat<axis=1>(h, c) }}"""
+    )
+    states = "".join(
+        f'state {{ input_name: "{source}" output_name: "{result}" data_type: TYPE_INT32 dims: [1] {ZEROS} {extra} }}'
+        for source, result in zip("hc", outputs, strict=True)
+    )
+    return model, sequence_config("direct", states)
+
+
+def test_states_that_triton_would_swap_are_refused(load_error):
+    assert "would hand output 'new_h' to input 'c', not to 'h'" in load_error(
+        *two_states(["new_h", "updated_c"])
+    )
+
+
+@pytest.mark.parametrize(
+    ("outputs", "extra"),
+    [(["h_out", "c_out"], ""), (["new_h", "updated_c"], "use_same_buffer_for_input_output: true")],
+    ids=["in_order", "same_buffer"],
+)
+def test_each_state_follows_its_own_output(server, name, outputs, extra):
+    server.load(name, *two_states(outputs, extra))
+    assert play(name, 1, ints(1, 2, 3))(server.http) == [[0, 0], [1, -1], [3, -3]]

@@ -16,7 +16,7 @@ pub fn reshape(site: &Site) -> Shapes {
         new[open] = Axis::fixed(1);
         new[open] = match old {
             Some(old) => quotient(site, product(old), &product(&new)).into(),
-            None => site.count(),
+            None => Size::derived("open", [&site.count().size]).into(),
         };
     }
     Some(vec![regroup(site, old.unwrap_or_default(), new)])
