@@ -2,7 +2,8 @@
 
 usage: python -m harness.corpus_tools CHECKER
 
-CHECKER is a script that defines MODELS, a folder, and `first_fault(model, run)`, which judges one of them.
+CHECKER is a script that defines MODELS, a folder, and `first_fault(model, run, as_exported)`, which judges
+one of them.
 """
 
 import os
@@ -36,7 +37,8 @@ def judge(checker: str, convert: bool) -> int:
             ) -> sessions.Tensors:
                 return sessions.run(file, inputs, None if plain else paths.OP_LIBRARY)
 
-            fault = corpus["first_fault"](model, run)
+            # The op library gets a graph as it was exported, with its exporter's mistakes.
+            fault = corpus["first_fault"](model, run, as_exported=not convert)
             print(
                 f"{model.name}: {fault or 'ok'}" + (f", keeping {', '.join(left)}" if left else ""),
                 flush=True,

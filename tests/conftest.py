@@ -1,4 +1,5 @@
 import re
+from contextlib import closing
 
 import pytest
 from tritonclient.utils import InferenceServerException
@@ -29,6 +30,13 @@ def each_server(request):
 @pytest.fixture(params=PROTOCOLS)
 def protocol(request):
     return request.param
+
+
+@pytest.fixture
+def client(server, protocol):
+    """Closed afterwards, since an idle connection delays Triton's exit."""
+    with closing((opened := server.client(protocol)).raw):
+        yield opened
 
 
 @pytest.fixture

@@ -16,9 +16,8 @@ RESHAPED = "max_batch_size: 2" + port("output", "y", "FP32", [-1, 1], "reshape {
 
 
 @pytest.mark.parametrize("config", ["", RESHAPED], ids=["plain", "reshaped"])
-def test_a_failure_is_not_cached(server, protocol, name, config):
+def test_a_failure_is_not_cached(server, client, name, config):
     server.load(name, lookup(), CACHED + config)
-    client = server.client(protocol)
     for index in (0, 1):
         client.infer(name, {"x": np.full((1, 2048), index)})
     for _ in range(3):
@@ -45,11 +44,11 @@ def test_a_cancellation_is_not_cached(server, name):
     assert client.infer(name, {"steps": np.array([1])})["y"] == pytest.approx(np.sin(1))
 
 
-def test_a_request_for_one_output_does_not_hide_the_others(server, protocol, name):
+def test_a_request_for_one_output_does_not_hide_the_others(server, client, name):
     server.load(
         name, parse("(float[n,1] x) => (float[n,1] a, float[n,1] b) { a = Neg(x)  b = Abs(x) }"), CACHED
     )
-    client, x = server.client(protocol), {"x": np.float32([[3]])}
+    x = {"x": np.float32([[3]])}
     assert client.infer(name, x, ["a"])["a"].item() == -3
     assert client.infer(name, x, ["b"])["b"].item() == 3
 

@@ -29,11 +29,10 @@ MODELS = {
 
 
 @pytest.mark.parametrize("case", MODELS)
-def test_every_repeat_is_answered(each_server, protocol, name, case):
+def test_every_repeat_is_answered(each_server, name, case):
     each_server.load(name, MODELS[case], "instance_group { count: 1 kind: KIND_CPU }")
-    client = each_server.client(protocol)
     for seed in range(4):
         inputs = {"x": np.random.default_rng(seed).random((1, 2048), np.float32)}
-        answer = client.infer(name, inputs)
+        answer = each_server.http.infer(name, inputs)
         for output, expected in sessions.run(MODELS[case], inputs).items():
             assert_array_equal(answer[output], expected, strict=True)

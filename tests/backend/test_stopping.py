@@ -22,9 +22,9 @@ def test_a_run_past_its_deadline_stops(each_server, name):
         assert client.infer(name, SHORT, client_timeout=30)["y"] == pytest.approx(np.sin(1))
 
 
-def test_the_time_limit(server, protocol, name):
+def test_the_time_limit(server, client, name):
     server.load(name, looper(), ONE_INSTANCE + parameters(time_limit_seconds=1))
-    client, start = server.client(protocol), time.monotonic()
+    start = time.monotonic()
     with pytest.raises(InferenceServerException, match=r"limit of 1 s \(time_limit_seconds\)"):
         client.infer(name, ENDLESS)
     assert time.monotonic() - start >= 1

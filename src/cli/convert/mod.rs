@@ -15,7 +15,7 @@ use protobuf::Message;
 use rustops::graph::nodes::{all_nodes, for_each_body};
 use rustops::graph::onnx::{Model, Node, Tensor};
 use rustops::graph::values::shape_of;
-use rustops::graph::{Extent, OnnxFile, repair};
+use rustops::graph::{Extent, OnnxFile, inline_where_needed, repair};
 use rustops::ops::{self, Attributes, Declaration};
 use rustops::tensor::DType;
 use rustops::{Error, Result, bail, ensure};
@@ -70,6 +70,7 @@ pub fn run(Arguments { model, out, format, runtime }: Arguments) -> Result<ExitC
         out.display()
     );
     file.read_external_data()?;
+    inline_where_needed(&mut file.model);
     let repairs = repair(&mut file.model).map(|repair| repair.description).into_iter().collect();
     let mut counts = convert(&mut file.model)?;
     for unknown in runtime.start()?.missing_ops(&file, &[])? {
@@ -157,8 +158,6 @@ impl Converter {
     }
 
     fn write(&mut self, node: &Node, op: &Declaration) -> Result<(Vec<Node>, i64)> {
-        let is_referred = node.attribute.iter().any(|attribute| attribute.has_ref_attr_name());
-        ensure!(!is_referred, "it takes attributes from the function that it is in");
         let required = op.inputs.iter().filter(|port| !port.optional).count();
         ensure!(node.input.len() >= required && !node.output.is_empty(), "it lacks an input or an output");
         let site = Site {
