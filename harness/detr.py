@@ -17,7 +17,8 @@ def head(stride: int = KEPT, folded_for: int = 0) -> onnx.ModelProto:
     folded = {"offsets": np.arange(folded_for)[:, None].repeat(KEPT, 1) * stride} if folded_for else {}
     traced = {} if folded_for else {"zero": 0, "one": 1, "stride": stride, "column": [-1, 1]}
     return graphs.parse(
-        f"""(float[{batch},{QUERIES},{CLASSES}] scores, float[{batch},{QUERIES},4] boxes) => (float[{batch},{KEPT},4] dets) {{
+        f"""(float[{batch},{QUERIES},{CLASSES}] scores, float[{batch},{QUERIES},4] boxes)
+            => (float[{batch},{KEPT},4] dets) {{
             {"" if folded_for else TRACED}
             all = Flatten(scores)  best, places = TopK<axis=1>(all, kept)
             quotients = Div(places, classes)  queries = Cast<to=7>(quotients)

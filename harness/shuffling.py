@@ -144,7 +144,7 @@ class Shuffler(Network):
             )
             for side, op in (("then", "Neg"), ("else", "Abs"))
         }
-        self.last = self.op("If", self.op("Equal", self.size(self.axis()), self.ints(1)), **branches)  # type: ignore[arg-type]
+        self.last = self.op("If", self.op("Equal", self.size(self.axis()), self.ints(1)), **branches)
 
     def finish(self) -> None:
         """Lays the elements out as rows, rightly or not."""

@@ -11,7 +11,8 @@ SHAPE = {"shape": [-1, 4]}
 MODELS = {
     "stale_size": parse("(float[1,?] x) => (float[4096,4] y) { y = Reshape(x, shape) }", **SHAPE),
     "stale_rank": parse(
-        "(float[1,?] x) => (float[?] y) { s = Abs(shape)  t = Sub(s, s)  u = Add(t, shape)  y = Reshape(x, u) }",
+        """(float[1,?] x) => (float[?] y) {
+            s = Abs(shape)  t = Sub(s, s)  u = Add(t, shape)  y = Reshape(x, u) }""",
         **SHAPE,
     ),
     "stale_inside": parse(
@@ -19,11 +20,13 @@ MODELS = {
         **SHAPE,
     ),
     "constant": parse(
-        "(float[1,?] x) => (float[1,?] y, float[2000] table, float[2000] folded) { y = Neg(x)  folded = Neg(table) }",
+        """(float[1,?] x) => (float[1,?] y, float[2000] table, float[2000] folded) {
+            y = Neg(x)  folded = Neg(table) }""",
         table=np.arange(2000, dtype=np.float32),
     ),
     "copies": parse(
-        "(float[1,?] x) => (float[1,?] y, float[1,?] z, float[1,?] w) { y = Identity(x)  z = Neg(x)  w = Neg(x) }"
+        """(float[1,?] x) => (float[1,?] y, float[1,?] z, float[1,?] w) {
+            y = Identity(x)  z = Neg(x)  w = Neg(x) }"""
     ),
 }
 

@@ -183,11 +183,13 @@ def test_a_state_with_no_initial_value_starts_as_zeros(server, name):
 def two_states(outputs, extra=""):
     """A running sum in `h`, and its negative in `c`."""
     model = graphs.parse(
-        f"""(int32[n,1] x, int32[n,1] h, int32[n,1] c) => (int32[n,2] y, int32[n,1] {outputs[0]}, int32[n,1] {outputs[1]}) {{
+        f"""(int32[n,1] x, int32[n,1] h, int32[n,1] c)
+            => (int32[n,2] y, int32[n,1] {outputs[0]}, int32[n,1] {outputs[1]}) {{
             {outputs[0]} = Add(h, x)  {outputs[1]} = Sub(c, x)  y = Concat<axis=1>(h, c) }}"""
     )
     states = "".join(
-        f'state {{ input_name: "{source}" output_name: "{result}" data_type: TYPE_INT32 dims: [1] {ZEROS} {extra} }}'
+        f'state {{ input_name: "{source}" output_name: "{result}"'
+        f" data_type: TYPE_INT32 dims: [1] {ZEROS} {extra} }}"
         for source, result in zip("hc", outputs, strict=True)
     )
     return model, sequence_config("direct", states)

@@ -45,7 +45,8 @@ def on_rows(body, functions="", opsets='"" : 16', **constants):
 
 
 LOCAL = '"" : 16, "local" : 1'
-SOFTEN = '<domain: "local", opset_import: ["" : 16]> soften <along> (p) => (q) { q = Softmax<axis: int = @along>(p) }'
+SOFTEN = """<domain: "local", opset_import: ["" : 16]>
+    soften <along> (p) => (q) { q = Softmax<axis: int = @along>(p) }"""
 STEPS = """y = Loop<body = b (int64 i, bool c, float[?,?,?] v) => (bool d, float[?,?,?] w) {{
     d = Identity(c)  w = {} }}>(three, "", x)"""
 MIXING = {
@@ -81,20 +82,24 @@ APART = {
         r=normal(1, 8, 2),
     ),
     "merged_heads": on_rows(
-        """steps = Transpose<perm=[1,0,2]>(x)  split = Reshape(steps, heads)  h = Transpose<perm=[1,0,2]>(split)
+        """steps = Transpose<perm=[1,0,2]>(x)  split = Reshape(steps, heads)
+            h = Transpose<perm=[1,0,2]>(split)
         k = Transpose<perm=[0,2,1]>(h)  s = MatMul(h, k)  p = Softmax(s)  mixed = MatMul(p, h)
-        back = Transpose<perm=[1,0,2]>(mixed)  joined = Reshape(back, width)  y = Transpose<perm=[1,0,2]>(joined)""",
+        back = Transpose<perm=[1,0,2]>(mixed)  joined = Reshape(back, width)
+        y = Transpose<perm=[1,0,2]>(joined)""",
         heads=[4, -1, 3],
         width=[4, -1, 6],
     ),
     "class_token": on_rows(
-        "n = Shape<end=1>(x)  sizes = Concat<axis=0>(n, ones)  each = Expand(token, sizes)  y = Concat<axis=1>(each, x)",
+        """n = Shape<end=1>(x)  sizes = Concat<axis=0>(n, ones)  each = Expand(token, sizes)
+            y = Concat<axis=1>(each, x)""",
         ones=[1, 1],
         token=normal(1, 1, 6),
     ),
     "rois": on_rows(
         """s = Shape(x)  n = Gather(s, zero)  numbers = Range(zero, n, one)  maps = Unsqueeze(x, second)
-        corner = Gather<axis=2>(x, zero)  boxes = Abs(corner)  pooled = RoiAlign<output_height=2>(maps, boxes, numbers)
+        corner = Gather<axis=2>(x, zero)  boxes = Abs(corner)
+        pooled = RoiAlign<output_height=2>(maps, boxes, numbers)
         y = Squeeze(pooled, second)""",
         zero=0,
         one=1,
@@ -178,7 +183,8 @@ def test_a_batch_size_that_was_left_fixed_inside_is_not_folded_in(each_server, n
     """The input was made dynamic after the export."""
     model = parse(
         """(float[batch,4,6] x) => (float[batch,24] y) <float[1,4,6] kept> {
-            kept = Relu(x)  n = Shape<end=1>(kept)  sizes = Concat<axis=0>(n, rest)  own = Reshape(kept, sizes)
+            kept = Relu(x)  n = Shape<end=1>(kept)  sizes = Concat<axis=0>(n, rest)
+            own = Reshape(kept, sizes)
             turned = Transpose<perm=[0,2,1]>(own)  y = Reshape(turned, rows) }""",
         rest=[4, -1],
         rows=[-1, 24],
@@ -220,7 +226,8 @@ def test_an_axis_of_detections_may_be_called_batch(server, name, last, limit):
 
 def test_rows_of_different_sizes_are_padded_as_detectors_pad_them(server, protocol, name):
     model = parse(
-        """(float[batch,3] x, string[batch,3] words) => (float[batch,?,?] y, int64[batch,?] at, string[batch,?] kept) {
+        """(float[batch,3] x, string[batch,3] words)
+            => (float[batch,?,?] y, int64[batch,?] at, string[batch,?] kept) {
             most = ReduceMax<axes=[0]>(x)  count = Cast<to=7>(most)  k = Slice(count, zero, one, one)
             flat = Reshape(k, one)  best, at = TopK(x, flat)  kept = GatherElements<axis=1>(words, at)
             column = Unsqueeze(best, two)  row = Unsqueeze(best, one)  y = Mul(column, row) }""",

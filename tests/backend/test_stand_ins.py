@@ -35,7 +35,8 @@ def test_roi_align_22(each_server, name, mode, dtype, text, rewriting):
     def build(text):
         return parse(
             f"""({text}[2,3,9,9] x, {text}[2,4] r) => ({text}[2,3,2,2] y) {{
-                y = RoiAlign<mode="{mode}", output_height=2, output_width=2, spatial_scale=0.5>(x, r, i) }}""",
+                y = RoiAlign<mode="{mode}", output_height=2, output_width=2, spatial_scale=0.5>(x, r, i)
+            }}""",
             '"" : 22',
             i=[1, 0],
         )
@@ -85,11 +86,13 @@ def test_our_ops_in_nested_functions_with_attributes(each_server, name, rewritin
         {"w": normal(2, 2, 3, 3), "b": normal(2)},
     )
     model = parse(
-        f"""({ports}) => (float[1,2,5,5] y) {{ first = net.Block<edge=[1,1]>(x, o, m, w, b)  y = net.Block<edge=[1,1]>(first, o, m, w) }}
+        f"""({ports}) => (float[1,2,5,5] y) {{
+            first = net.Block<edge=[1,1]>(x, o, m, w, b)  y = net.Block<edge=[1,1]>(first, o, m, w) }}
         <domain: "net", opset_import: [{opsets}]> Block <edge> (x, o, m, w, b) => (y) {{
             d = net.Layer<border: ints = @edge>(x, o, m, w, b)  y = Relu(d) }}
         <domain: "net", opset_import: [{opsets}]> Layer <border, step> (x, o, m, w, b) => (d) {{
-            d = mmcv.MMCVModulatedDeformConv2d<padding: ints = @border, stride: ints = @step>(x, o, m, w, b) }}""",
+            d = mmcv.MMCVModulatedDeformConv2d<padding: ints = @border, stride: ints = @step>(x, o, m, w, b)
+        }}""",
         opsets,
         **weights,
     )
