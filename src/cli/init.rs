@@ -103,7 +103,7 @@ fn copy(source: &Path, target: &Path) -> io::Result<()> {
 fn config(file: &OnnxFile) -> Result<String> {
     let signature = Signature::of(&file.model);
     let line = |role, value: &Value| {
-        let dtype = value.dtype.map_or("not a tensor".to_owned(), |dtype| dtype.to_string());
+        let dtype = value.dtype.map_or("no declared tensor type".to_owned(), |dtype| dtype.to_string());
         format!("  {role} {}: {dtype} {}", value.name, value.shape_text())
     };
     let mut notes = vec!["The inputs and outputs are read from the model:".to_owned()];

@@ -35,7 +35,7 @@ pub fn replace_lacking(model: &mut Model, lacks: Lacks) -> Result<bool> {
     let lacks_deform_conv = opset >= 19 && uses(model, "DeformConv") && lacks("DeformConv", 3, opset);
     let stand_in = |node: &Node| match node.is("DeformConv") {
         true => deform_conv(node).filter(|_| lacks_deform_conv),
-        false => roi_align(node, opset).filter(|_| opset >= BFLOAT_OPSET),
+        false => roi_align(node, opset, false).filter(|_| opset >= BFLOAT_OPSET),
     };
     for_each_body(model, &mut |graph| {
         for node in std::mem::take(&mut graph.node) {
@@ -108,7 +108,7 @@ fn deform_conv(node: &Node) -> Option<Vec<Node>> {
 }
 
 /// ORT's "max" takes the largest weighted corner, and ours the largest sample, so only "avg" has a stand-in.
-pub fn roi_align(node: &Node, opset: i64) -> Option<Vec<Node>> {
+pub fn roi_align(node: &Node, opset: i64, is_f32: bool) -> Option<Vec<Node>> {
     let [features, boxes, images] = &node.input[..] else { return None };
     let attributes = Attributes(&|name| node.get(name));
     (node.is("RoiAlign") && opset >= 10 && !node.input.contains(&String::new())).then_some(())?;
@@ -129,8 +129,9 @@ pub fn roi_align(node: &Node, opset: i64) -> Option<Vec<Node>> {
 
     // Our RoIs begin with their image's index.
     let mut fragment = Fragment::replacing(node);
-    let [images, boxes] = [images, boxes]
-        .map(|value| fragment.push(Node::of("", "Cast", &[value], &[]).with_int("to", DType::F32 as i64)));
+    let mut widen =
+        |value: &str| fragment.push(Node::of("", "Cast", &[value], &[]).with_int("to", DType::F32 as i64));
+    let (images, boxes) = (widen(images), if is_f32 { boxes.clone() } else { widen(boxes) });
     let images = fragment.reshape(&images, &[-1, 1]);
     ours.input.push(fragment.push(Node::of("", "Concat", &[&images, &boxes], &[]).with_int("axis", 1)));
     Some(fragment.ending_in(ours))

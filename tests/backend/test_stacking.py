@@ -96,6 +96,16 @@ APART = {
         ones=[1, 1],
         token=normal(1, 1, 6),
     ),
+    "classical": on_rows(
+        """flat = Flatten(x)  scaled = ai.onnx.ml.Normalizer<norm="L2">(flat)
+        few = ai.onnx.ml.ArrayFeatureExtractor(scaled, two)
+        fitted = ai.onnx.ml.LinearRegressor<coefficients=[1.0, 2.0], intercepts=[3.0]>(few)
+        y = Unsqueeze(fitted, second)""",
+        opsets='"" : 16, "ai.onnx.ml" : 2',
+        two=[0, 5],
+        second=[1],
+    ),
+    "attention": on_rows("y = Attention<q_num_heads=2, kv_num_heads=2>(x, x, x)", opsets='"" : 23'),
     "rois": on_rows(
         """s = Shape(x)  n = Gather(s, zero)  numbers = Range(zero, n, one)  maps = Unsqueeze(x, second)
         corner = Gather<axis=2>(x, zero)  boxes = Abs(corner)

@@ -211,7 +211,14 @@ impl Editor {
     /// Puts the last of `nodes` at `index`, and the others before it. Their outputs' names must be new.
     pub fn replace(&mut self, index: usize, mut nodes: Vec<Node>) {
         let Some(last) = nodes.pop() else { return };
-        for node in nodes {
+        for mut node in nodes {
+            if node.is("Constant") {
+                let name = node.output.remove(0);
+                self.constants.insert(name.clone(), self.graph.initializer.len());
+                let tensor = node.attribute.remove(0).t.unwrap_or_default();
+                self.graph.initializer.push(Tensor { name: Some(name), ..tensor });
+                continue;
+            }
             self.inserted.insert(self.nodes.len(), index);
             self.nodes.push(None);
             self.put(self.nodes.len() - 1, node);

@@ -47,6 +47,6 @@ pub fn adopt_grid_sample(editor: &mut Editor, index: usize, types: &Scope) -> Op
 pub fn adopt_roi_align(editor: &mut Editor, index: usize, types: &Scope) -> Option<()> {
     let node =
         editor.node(index).filter(|node| node.input.iter().take(2).any(|input| types.is_f32(input)))?;
-    editor.replace(index, roi_align(node, editor.opset)?);
+    editor.replace(index, roi_align(node, editor.opset, true)?);
     Some(())
 }

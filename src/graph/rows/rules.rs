@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 use std::sync::LazyLock;
 
-use super::fact::Axis;
+use super::fact::{Axis, product};
 use super::site::{Shapes, Site};
 use super::{layers, moves, reshape};
 use crate::graph::declaration_of;
@@ -14,7 +14,8 @@ type Rule = fn(&Site) -> Shapes;
 const STANDARD: &[(&str, Rule)] = &[
     (
         "Abs Acos Acosh Asin Asinh Atan Atanh BitwiseNot Cast Ceil Celu Clip Cos Cosh Dropout Elu Erf Exp Floor Gelu \
-         HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not Reciprocal RegexFullMatch Relu Round \
+         HardSigmoid HardSwish Identity IsInf IsNaN LeakyRelu Log Mish Neg Not RandomNormalLike RandomUniformLike Reciprocal \
+         RegexFullMatch Relu Round \
          Selu Shrink Sigmoid Sign Sin Sinh Softplus Softsign Sqrt Swish Tan Tanh ThresholdedRelu",
         pointwise,
     ),
@@ -51,6 +52,29 @@ const STANDARD: &[(&str, Rule)] = &[
          ReduceSum ReduceSumSquare",
         layers::reduce,
     ),
+    ("MeanVarianceNormalization", |site| match site.axes(usize::MAX, site.data(0)?.len())? {
+        axes if axes.is_empty() => layers::across(site, ..),
+        axes => axes.into_iter().map(|axis| layers::across(site, axis..=axis)).last()?,
+    }),
+    ("STFT", |site| layers::fused(site, &[0], &[4])),
+    ("Col2Im", |site| layers::fused(site, &[0], &[2 + site.fact(1)?.content.as_ref()?.values.len()])),
+    ("AffineGrid", |site| {
+        let (batch, [size, _, sides @ ..]) = (site.data(0)?.first()?, site.sizes(1)?) else { return None };
+        let rest = sides.iter().cloned().map(Axis::from).chain([Axis::fixed(sides.len() as i64)]);
+        Some(vec![std::iter::once(site.in_step(batch, &size.clone().into())).chain(rest).collect()])
+    }),
+    ("RotaryEmbedding", |site| {
+        let by_row: &[usize] = if site.has(3) { &[0, 3] } else { &[0, 1, 2] };
+        layers::fused(site, by_row, &[]).and(layers::across(site, 1..))
+    }),
+    ("Attention", |site| {
+        let batch = site.data(0)?.first()?;
+        if let Some([own, _, _, _]) = site.parameter(3) {
+            site.stretched(batch, own);
+            site.across(&site.data(3)?[1..]);
+        }
+        layers::fused(site, &[0, 1, 2], &[site.data(0)?.len()])
+    }),
     ("TopK", layers::top_k),
     ("Conv ConvInteger ConvTranspose", |site| layers::window(site, Some(1))),
     ("QLinearConv", |site| layers::window(site, Some(3))),
@@ -117,6 +141,28 @@ const MICROSOFT: &[(&str, Rule)] = &[
     ("Attention", |site| layers::fused(site, &[0, 3], &[3]).filter(|_| has_one_mask_a_row(site, 3))),
 ];
 
+/// Classical models, whose input is a row of features for each sample.
+const CLASSICAL: &[(&str, Rule)] = &[
+    ("Binarizer CategoryMapper LabelEncoder", pointwise),
+    ("Imputer Normalizer Scaler", |site| layers::along(site, -1).filter(|shapes| shapes[0].len() == 2)),
+    ("LinearClassifier SVMClassifier TreeEnsembleClassifier", |site| tabular(site, &[1, 2])),
+    ("LinearRegressor SVMRegressor TreeEnsemble TreeEnsembleRegressor", |site| tabular(site, &[2])),
+    ("OneHotEncoder", |site| Some(vec![[site.data(0)?, &[site.some_size(0)]].concat()])),
+    ("ArrayFeatureExtractor", |site| match (site.parameter(0)?, site.parameter(1)?) {
+        // It looks up a label for each index.
+        ([_], _) => {
+            let indices = site.data(1)?;
+            site.across(site.data(0)?.iter().chain(indices.iter().skip(1)));
+            Some(vec![vec![Axis::fixed(1), product(indices).into()]])
+        }
+        _ => tabular(site, &[2]),
+    }),
+];
+
+fn tabular(site: &Site, ranks: &[usize]) -> Shapes {
+    layers::fused(site, &[0], ranks).filter(|_| site.parameter(0).is_some_and(|shape| shape.len() == 2))
+}
+
 /// A flat mask may also hold all the rows' ends, and then all their starts.
 fn has_one_mask_a_row(site: &Site, at: usize) -> bool {
     !site.has(at)
@@ -128,7 +174,7 @@ fn pointwise(site: &Site) -> Shapes {
 }
 
 static RULES: LazyLock<HashMap<(&str, &str), Rule>> = LazyLock::new(|| {
-    let tables = [("", STANDARD), ("com.microsoft", MICROSOFT)].into_iter();
+    let tables = [("", STANDARD), ("ai.onnx.ml", CLASSICAL), ("com.microsoft", MICROSOFT)].into_iter();
     let lines = tables.flat_map(|(domain, table)| table.iter().map(move |line| (domain, line)));
     lines
         .flat_map(|(domain, &(ops, rule))| ops.split_whitespace().map(move |op| ((domain, op), rule)))
