@@ -1,5 +1,7 @@
 """The head that mmdeploy gives DETR models, with its mistake."""
 
+from typing import Any
+
 import numpy as np
 import onnx
 
@@ -9,29 +11,31 @@ from harness.graphs import Array, Tensors
 QUERIES, CLASSES, KEPT = 7, 3, 4
 TRACED = """sizes = Shape(scores)  pictures = Gather(sizes, zero)  numbers = Range(zero, pictures, one)
     starts = Mul(numbers, stride)  offsets = Reshape(starts, column)"""
+CAPPED = """both = Shape(all)  size = Gather(both, one)  fits = Less(most, size)  least = Where(fits, most, size)
+    kept = Reshape(least, flat)"""
 
 
 def head(stride: int = KEPT, folded_for: int = 0) -> onnx.ModelProto:
-    """With `folded_for`, the batch size is fixed at that, and the offsets are a constant."""
+    """As traced for ORT. With `folded_for`, the batch is fixed at that, and the sizes are constants."""
     batch = folded_for or "batch"
-    folded = {"offsets": np.arange(folded_for)[:, None].repeat(KEPT, 1) * stride} if folded_for else {}
-    traced = {} if folded_for else {"zero": 0, "one": 1, "stride": stride, "column": [-1, 1]}
+    sizes: dict[str, Any] = {"zero": 0, "one": 1, "stride": stride, "column": [-1, 1], "most": KEPT}
+    if folded_for:
+        sizes = {"offsets": np.arange(folded_for)[:, None].repeat(KEPT, 1) * stride, "kept": [KEPT]}
     return graphs.parse(
         f"""(float[{batch},{QUERIES},{CLASSES}] scores, float[{batch},{QUERIES},4] boxes)
             => (float[{batch},{KEPT},4] dets) {{
             {"" if folded_for else TRACED}
-            all = Flatten(scores)  best, places = TopK<axis=1>(all, kept)
+            all = Flatten(scores)  {"" if folded_for else CAPPED}
+            best, places = TopK<axis=1>(all, kept)
             quotients = Div(places, classes)  queries = Cast<to=7>(quotients)
             shifted = Add(queries, offsets)  rows = Reshape(shifted, flat)
             table = Reshape(boxes, fours)  picked = Gather(table, rows)  dets = Reshape(picked, result) }}""",
         '"" : 11',
-        kept=[KEPT],
         classes=CLASSES,
         flat=[-1],
         fours=[-1, 4],
         result=[-1, KEPT, 4],
-        **folded,
-        **traced,  # type: ignore[arg-type]
+        **sizes,
     )
 
 

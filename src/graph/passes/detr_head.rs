@@ -10,33 +10,37 @@ use crate::graph::onnx::Node;
 use crate::tensor::DType;
 
 const KEEPS_VALUES: &[&str] = &["Cast", "Expand", "Flatten", "Identity", "Reshape", "Unsqueeze"];
-/// PyTorch's floor division subtracts 1 from a negative quotient.
-const ROUNDS: &[&str] = &["Cast", "Floor", "Identity", "Sub"];
+/// From a score's place to its query. PyTorch's floor division subtracts 1 from a negative quotient.
+const DIVIDES: &[&str] = &["Cast", "Div", "Floor", "Identity", "Sub"];
 
 pub fn repair(editor: &mut Editor, index: usize) -> Option<()> {
     let gather =
         editor.node(index).filter(|node| node.is("Gather") && int_attribute(node, "axis", 0) == Some(0))?;
     let [table, rows] = &gather.input[..] else { return None };
-    let [boxes, sizes] = &made_by(editor, table, "Reshape", &[])?.input[..] else { return None };
-    matches!(constant_ints(editor, sizes)?[..], [_, 4]).then_some(())?;
-    let flatten = made_by(editor, rows, "Reshape", &["Cast"])?;
-    let [first, second] = &made_by(editor, flatten.input.first()?, "Add", &[])?.input[..] else {
-        return None;
-    };
+    made_by(editor, table, "Reshape", &["Cast"]).or(made_by(editor, table, "Flatten", &["Cast"]))?;
+    let flatten = made_by(editor, rows, "Reshape", &["Cast"]);
+    let sum = made_by(editor, flatten.map_or(Some(rows), |node| node.input.first())?, "Add", &["Cast"])?;
+    let [first, second] = &sum.input[..] else { return None };
     let is_mistaken = |&[queries, offsets]: &[&String; 2]| {
-        kept_queries(editor, queries).is_some_and(|kept| steps_by(editor, offsets, kept).is_some())
+        let best = made_by(editor, queries, "TopK", DIVIDES)
+            .filter(|node| matches!(int_attribute(node, "axis", -1), Some(1 | -1)));
+        let kept = best.and_then(|best| most_kept(editor, best.input.get(1)?, 6));
+        kept.is_some_and(|kept| steps_by(editor, offsets, kept).is_some())
     };
     let [queries, _] = [[first, second], [second, first]].into_iter().find(is_mistaken)?;
 
     let mut fragment = Fragment::replacing(gather);
-    let [pictures, stride] = [0, 1].map(|axis| fragment.size_along(boxes, axis));
+    let [boxes, pictures] = [table, queries].map(|value| fragment.size_along(value, 0));
+    let stride = fragment.add("Div", &[&boxes, &pictures]);
     let [zero, one] = [0i64, 1].map(|number| fragment.constant(&[], &[number]));
     let pictures = fragment.add("Range", &[&zero, &pictures, &one]);
     let starts = fragment.add("Mul", &[&pictures, &stride]);
     let starts = fragment.reshape(&starts, &[-1, 1]);
     let queries = fragment.push(Node::of("", "Cast", &[queries], &[]).with_int("to", DType::I64 as i64));
-    let rows = fragment.add("Add", &[&queries, &starts]);
-    let rows = fragment.add("Reshape", &[&rows, flatten.input.get(1)?]);
+    let mut rows = fragment.add("Add", &[&queries, &starts]);
+    if let Some(flatten) = flatten {
+        rows = fragment.add("Reshape", &[&rows, flatten.input.get(1)?]);
+    }
     editor.replace(index, fragment.ending_in(Node { input: vec![table.clone(), rows], ..gather.clone() }));
     Some(())
 }
@@ -48,12 +52,19 @@ fn made_by<'a>(editor: &'a Editor, value: &str, op: &str, passed: &[&str]) -> Op
     chain.take(16).find(|node| !passed.iter().any(|op| node.is(op))).filter(|node| node.is(op))
 }
 
-/// `max_per_img`, if the value is the query of each of a picture's best scores.
-fn kept_queries(editor: &Editor, value: &str) -> Option<i64> {
-    let division = made_by(editor, value, "Div", ROUNDS)?;
-    let best = made_by(editor, division.input.first()?, "TopK", ROUNDS)?;
-    matches!(int_attribute(best, "axis", -1)?, 1 | -1).then_some(())?;
-    evaluate(editor, best.input.get(1)?)
+/// `max_per_img`, from TopK's count. Exports for ORT take the smaller of it and the number of scores.
+fn most_kept(editor: &Editor, count: &str, depth: usize) -> Option<i64> {
+    evaluate(editor, count).or_else(|| {
+        let (node, depth) =
+            (editor.producer(count).filter(|node| node.is_standard())?, depth.checked_sub(1)?);
+        let sources = match node.op_type() {
+            "Cast" | "Identity" | "Reshape" | "Unsqueeze" => node.input.get(..1)?,
+            "Min" => node.input.get(..2)?,
+            "Where" => node.input.get(1..3)?,
+            _ => return None,
+        };
+        sources.iter().filter_map(|source| most_kept(editor, source, depth)).min()
+    })
 }
 
 /// Whether the value is each picture's number times `stride`. With a fixed batch, it may be folded into a constant.
