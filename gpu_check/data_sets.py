@@ -53,6 +53,10 @@ def compare(actual: Tensors, expected: Tensors) -> None:
         )
         found = f"{name} is {got.dtype} {got.shape}, not {want.dtype} {want.shape}"
         require((got.dtype, got_shape) == (want.dtype, want_shape), found)
+        # Rounding makes no NaN or infinity, so not even a stray one is excused.
+        if want.dtype.kind == "f":
+            wild, expected_wild = (np.count_nonzero(~np.isfinite(array)) for array in (got, want))
+            require(wild <= expected_wild, f"{name} has {wild} values that are not finite")
     if free_axes:
         return _compare_detections(actual, expected)
     for name, want in expected.items():

@@ -134,6 +134,37 @@ class Shuffler(Network):
             sides = len(self.shape) - 2
             self.apply("MaxPool", kernel_shape=[3] * sides, pads=[1] * 2 * sides)
 
+    def swap_halves(self) -> None:
+        at, halves = self.axis(), [f"half{len(self.nodes)}_{half}" for half in range(2)]
+        if self.shape[at] % 2 == 0:
+            self.nodes.append(helper.make_node("Split", [self.last], halves, axis=at))
+            self.last = self.op("Concat", *halves[::-1], axis=at)
+
+    def take_largest(self) -> None:
+        at = self.axis()
+        places = self.op("ArgMax", self.last, axis=at)
+        largest = self.op("GatherElements", self.last, places, axis=at)
+        if self.pick(True, False):
+            self.apply("ScatterElements", places, self.op("Neg", largest), axis=at)
+        else:
+            self.apply("Sub", self.op("Expand", largest, self.op("Shape", self.last)))
+
+    def mask(self) -> None:
+        self.apply("Trilu")
+
+    def flatten(self) -> None:
+        at = self.axis()
+        self.apply("Flatten", axis=at)
+        self.shape = [math.prod(self.shape[:at]), math.prod(self.shape[at:])]
+
+    def enlarge(self) -> None:
+        at, scales = self.axis(), np.ones(len(self.shape), np.float32)
+        scales[at], self.shape[at] = 2, 2 * self.shape[at]
+        self.apply("Resize", "", self.constant(scales))
+
+    def add_weight(self) -> None:
+        self.apply("Add", self.random(*(self.pick(1, size) for size in self.shape)))
+
     def branch(self) -> None:
         branches = {
             f"{side}_branch": helper.make_graph(
@@ -165,7 +196,8 @@ STEPS: list[Callable[[Shuffler], None]] = [
         Shuffler.repeat,
     ],
     *[Shuffler.add_first, Shuffler.add_places, Shuffler.assign, Shuffler.scale_by_size, Shuffler.attend],
-    *[Shuffler.contract, Shuffler.convolve, Shuffler.branch],
+    *[Shuffler.swap_halves, Shuffler.take_largest, Shuffler.mask, Shuffler.flatten, Shuffler.enlarge],
+    *[Shuffler.add_weight, Shuffler.contract, Shuffler.convolve, Shuffler.branch],
 ]
 
 

@@ -49,11 +49,19 @@ fn the_report_names_each_pass_and_its_nodes() {
     assert_eq!(ops(&model), ["FusedDeformConv", "grid_sampler"]);
 }
 
+/// By the kernel's account of the CPU.
+fn has_vectors_as_wide_as_orts() -> bool {
+    let description = std::fs::read_to_string("/proc/cpuinfo").unwrap();
+    let has = |flag| description.split_whitespace().any(|own| own == flag);
+    if has("avx512f") { has("avx512_vbmi2") && has("gfni") } else { has("avx2") && has("fma") }
+}
+
 #[test]
 fn a_packed_weight_replaces_the_original() {
     let mut model = model(vec![node("Conv", &["x", "weight"], "y")]);
     // Only some CPUs take convolutions over.
-    let is_taken = optimize(&mut model).keeps_layout;
+    let is_taken = has_vectors_as_wide_as_orts();
+    assert_eq!(optimize(&mut model).keeps_layout, is_taken);
     assert_eq!(ops(&model), [if is_taken { "PackedConv" } else { "Conv" }]);
     let constants: Vec<_> = model.graph.initializer.iter().map(|tensor| tensor.name()).collect();
     assert_eq!(constants.contains(&"weight"), !is_taken);

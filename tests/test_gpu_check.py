@@ -29,6 +29,12 @@ def test_wrong_values_shapes_and_types_are_not(spoil):
         compare({"y": spoil(expected)}, {"y": expected})
 
 
+def test_one_column_of_nan_is_not_agreement():
+    expected = np.ones((4, 2000), np.float32)
+    with pytest.raises(CheckFailed, match="4 values that are not finite"):
+        compare({"y": np.where(np.arange(2000) == 7, np.float32("nan"), expected)}, {"y": expected})
+
+
 def test_detections_may_come_in_another_order_but_keep_their_labels():
     expected = detections()
     reordered = {name: array[:, ::-1] for name, array in expected.items()}

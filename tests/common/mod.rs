@@ -99,12 +99,14 @@ pub fn assert_outputs_by_device(op: &str, case: &Case, expected: &[Expected], [o
         assert_eq!(outputs.len(), expected.len(), "{target}: number of outputs");
         for (output, (actual, expected)) in outputs.iter().zip(expected).enumerate() {
             assert_eq!(actual.shape(), expected.shape, "{target}: shape of output {output}");
+            let values = actual.to_f64();
+            assert_eq!(values.len(), expected.values.len(), "{target}: length of output {output}");
             let allowed = match actual.dtype() {
                 DType::F32 => tolerance,
                 DType::F16 => tolerance + 2f64.powi(-11),
                 _ => 0.0,
             };
-            for (index, (got, &want)) in actual.to_f64().into_iter().zip(&expected.values).enumerate() {
+            for (index, (got, &want)) in values.into_iter().zip(&expected.values).enumerate() {
                 let is_close = want.is_finite() && (got - want).abs() <= allowed * want.abs().max(1.0);
                 assert!(
                     is_close || got == want || (got.is_nan() && want.is_nan()),

@@ -15,7 +15,7 @@ mod walk;
 
 use std::collections::HashMap;
 
-use fact::{Axis, Fact, Origin};
+use fact::{Axis, Fact, LONGEST, Origin};
 use walk::{Scope, Walk};
 
 use super::functions::inline;
@@ -61,8 +61,11 @@ impl Rows {
                 _ if at == 0 => Size::from(Unknown::Batch).into(),
                 _ => Size::axis(&input.name, at).into(),
             };
-            let shape: Option<Vec<_>> =
-                input.dims.as_ref().map(|dims| dims.iter().enumerate().map(axis).collect());
+            let shape: Option<Vec<_>> = input
+                .dims
+                .as_ref()
+                .filter(|dims| dims.len() <= LONGEST)
+                .map(|dims| dims.iter().enumerate().map(axis).collect());
             let mut origin = Origin::Rows;
             if !shape.iter().flatten().next().is_some_and(Axis::holds_batch) {
                 origin = Origin::Mixed(format!("input '{}'", input.name).into());

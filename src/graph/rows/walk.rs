@@ -81,8 +81,13 @@ impl Walk {
         let site = Site::new(node, self.opset, self.nodes_seen, inputs);
         let mut shapes = rules::apply(&site).unwrap_or_default();
         shapes.truncate(shapes.iter().take_while(|shape| shape.len() <= LONGEST).count());
-        self.assumptions.extend(site.assumed_whole.take().map(|size| (size, describe(node))));
-        (0..node.output.len()).map(|index| output(&site, &shapes, index)).collect()
+        let is_new = |size: &Size| self.assumptions.last().is_none_or(|(last, _)| last != size);
+        let assumed = site.assumed_whole.take().filter(is_new);
+        self.assumptions.extend(assumed.map(|size| (size, describe(node))));
+        // Nothing tells the outputs that have no shape apart.
+        let shaped = (0..shapes.len()).map(|index| output(&site, &shapes, index));
+        let rest = (shapes.len() < node.output.len()).then(|| output(&site, &shapes, shapes.len()));
+        shaped.chain(rest.into_iter().cycle()).take(node.output.len()).collect()
     }
 
     /// The outputs of an If that takes one branch for every batch.
