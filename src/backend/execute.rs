@@ -4,10 +4,14 @@ use super::instance::InstanceState;
 use super::job::Job;
 use super::run::Held;
 use super::watch::cancelled;
-use crate::Result;
+use crate::error::Kind;
 use crate::memory::{Region, room};
 use crate::runtime::Budget;
 use crate::triton::{Instance, Request, Timing, now};
+use crate::{Error, Result};
+
+/// After so many stacked runs in a row have failed whose requests all succeeded alone, an instance tries no more.
+const MOST_FUTILE_RUNS: u32 = 3;
 
 impl InstanceState {
     pub fn execute(&mut self, instance: Instance, requests: Vec<Request>) {
@@ -26,7 +30,8 @@ impl InstanceState {
                 job.note(cleared);
             }
             let Some(job) = self.admit(job, started) else { continue };
-            match batches.iter_mut().find(|batch| self.stacks && batch[0].stacks_with(&job, &self.contract)) {
+            let may_share = self.stacks && self.futile_runs < MOST_FUTILE_RUNS;
+            match batches.iter_mut().find(|batch| may_share && batch[0].stacks_with(&job, &self.contract)) {
                 Some(batch) => batch.push(job),
                 None => batches.push(vec![job]),
             }
@@ -70,9 +75,10 @@ impl InstanceState {
         None
     }
 
-    fn answer(&mut self, instance: Instance, mut jobs: Vec<Job>, started: u64) {
+    /// Returns whether the jobs' run succeeded.
+    fn answer(&mut self, instance: Instance, mut jobs: Vec<Job>, started: u64) -> bool {
         if jobs.is_empty() {
-            return;
+            return false;
         }
         let (mut timing, mut held) = (Timing::at(started), Held::default());
         let senders =
@@ -94,14 +100,13 @@ impl InstanceState {
 
         // A new state may lie where the old one did.
         let can_repeat = !self.contract.keeps_rows && jobs.iter().all(|job| job.states.is_empty());
-        if result.is_err() && jobs.len() > 1 && can_repeat {
-            // One bad request must not take its neighbours with it.
-            for job in jobs {
-                if let Some(job) = self.admit(job, started) {
-                    self.answer(instance, vec![job], now());
-                }
+        match &result {
+            Err(error) if jobs.len() > 1 && can_repeat => {
+                self.answer_apart(instance, jobs, error, started);
+                return false;
             }
-            return;
+            Ok(()) if jobs.len() > 1 => self.futile_runs = 0,
+            _ => {}
         }
         if result.is_ok() && row_timings.is_empty() {
             instance.report_batch(jobs.iter().map(|job| job.rows).sum(), timing);
@@ -112,6 +117,23 @@ impl InstanceState {
             let commit = |()| states.into_iter().try_for_each(|state| unsafe { state.commit() });
             let result = failure.map_or_else(|| result.clone(), Err).and_then(commit);
             request.finish(result.as_ref().copied(), timing);
+        }
+        result.is_ok()
+    }
+
+    /// One bad request must not take its neighbours with it.
+    fn answer_apart(&mut self, instance: Instance, jobs: Vec<Job>, error: &Error, started: u64) {
+        // A lack of memory passes.
+        let mut was_futile = error.kind != Kind::Unavailable;
+        for job in jobs {
+            was_futile &= self.admit(job, started).is_some_and(|job| self.answer(instance, vec![job], now()));
+        }
+        self.futile_runs += u32::from(was_futile);
+        if was_futile && self.futile_runs == MOST_FUTILE_RUNS {
+            let name = instance.name().unwrap_or_default();
+            tracing::info!(
+                "instance {name} now runs requests singly, since they fail only when stacked: {error}"
+            );
         }
     }
 }

@@ -22,6 +22,8 @@ pub struct InstanceState {
     pub contract: Contract,
     /// Whether rows share a run.
     pub stacks: bool,
+    /// The stacked runs since the last good one that failed although no request in them was bad.
+    pub futile_runs: u32,
     pub runner: Runner,
     pub watcher: Arc<Watcher>,
     pub time_limit: Option<Duration>,
@@ -74,6 +76,7 @@ impl InstanceState {
             staging: (0..contract.feeds.len() + contract.derived.len()).map(|_| Staging::default()).collect(),
             contract,
             stacks: obstacle.is_none(),
+            futile_runs: 0,
             watcher: model.backend.watcher.clone(),
             time_limit: model.parameters.time_limit,
             mover: Mover::new(stream),

@@ -164,3 +164,10 @@ def test_an_output_with_no_declared_type_is_served(each_server, name, config):
         {"name": "y", "datatype": "BOOL", "shape": [-1, 2]}
     ]
     assert each_server.http.infer(name, {"x": np.float32([[1, np.nan]])})["y"].tolist() == [[False, True]]
+
+
+def test_our_op_may_give_an_output_with_no_declared_type(each_server, name):
+    node = helper.make_node("MMCVCornerPool", ["x"], ["y"], domain="mmcv", mode=3)
+    model = graphs.model([node], [value("x", ["n", 1, 1, 3])], [helper.make_empty_tensor_value_info("y")])
+    answer = each_server.http.infer(each_server.load(name, model), {"x": np.float32([[[[1, 3, 2]]]])})
+    assert answer["y"].tolist() == [[[[1, 3, 3]]]]

@@ -128,3 +128,16 @@ def test_shared_memory(server, protocol, name, source, target):
             )
         with pytest.raises(client.api.InferenceServerException, match="shared memory size"):
             infer_in_region(client, name, x, source, target, 100)
+
+
+def test_rows_that_run_singly_may_be_written_over_their_input(server, client, name):
+    node = make_node("Transpose", ["x"], ["y"], perm=[0, 2, 1])
+    model = graphs.model([node], [value("x", ["n", 5, 6])], [value("y", ["n", 6, 5])])
+    server.load(name, model, repository.parameters(stacking="off"))
+    x = np.random.default_rng(0).random((3, 5, 6), np.float32)
+    with shared_region(client, 1024) as region:
+        shm.set_shared_memory_region(region, [x], 1)
+        infer_in_region(client, name, x, 1, 120, x.nbytes)
+        assert_array_equal(
+            shm.get_contents_as_numpy(region, np.float32, (3, 6, 5), 120).copy(), x.transpose(0, 2, 1)
+        )

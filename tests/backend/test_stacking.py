@@ -215,6 +215,17 @@ def test_a_row_that_does_not_divide_evenly_fails_whatever_comes_with_it(server, 
     assert all("Reshape" in own.message() for own in server.infer_together(name, [{"x": normal(1, 3)}] * 2))
 
 
+def test_stacking_that_always_fails_is_given_up(server, name):
+    model = on_rows("one = Reshape(x, picture)  y = Neg(one)", picture=[1, 4, 6])
+    server.load(name, model, full_batches(2) + parameters(stacking="on"))
+    for _ in range(5):
+        x = normal(1, 4, 6)
+        assert [own["y"].tolist() for own in server.infer_together(name, [{"x": x}] * 2)] == [
+            (-x).tolist()
+        ] * 2
+    assert server.log().count(f"instance {name}_0_0 now runs requests singly") == 1
+
+
 DETECTIONS = """(float[batch,2,4] boxes, float[batch,1,2] scores) => (float[batch,4] found) {{
     kept = NonMaxSuppression(boxes, scores, most, half, half)  where = Gather<axis=1>(kept, columns)
     rows = GatherND(boxes, where)  found = {} }}"""
