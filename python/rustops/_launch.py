@@ -26,6 +26,7 @@ def main() -> None:
     for variable, found in (("RUSTOPS_ONNXRUNTIME", runtimes), ("RUSTOPS_TRITONSERVER", servers)):
         if found:
             os.environ.setdefault(variable, found[0])
+    os.environ.setdefault("RUSTOPS_PYTHON", sys.executable)
     if "RUSTOPS_ONNXRUNTIME" not in os.environ:
         print("note: running a model needs `pip install onnxruntime` or `onnxruntime-gpu`", file=sys.stderr)
     # CUDA and cuDNN from NVIDIA's wheels, where the loader would not look.

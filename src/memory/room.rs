@@ -101,3 +101,13 @@ pub fn release_freed_memory() {
         libc::malloc_trim(0);
     }
 }
+
+/// Has the C heap give each large block back as it is freed, rather than keep as much as it ever held.
+pub fn keep_heap_small() {
+    // SAFETY: no memory that is in use changes.
+    #[cfg(target_env = "gnu")]
+    unsafe {
+        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
+        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+    }
+}

@@ -1,0 +1,97 @@
+//! Makes what the user named into a repository that Triton accepts.
+
+mod view;
+
+use std::ffi::{OsStr, OsString};
+use std::path::{self, Path, PathBuf};
+use std::process::Command;
+
+use rustops::graph::OnnxFile;
+use rustops::{Result, ensure};
+
+use super::folders::{cannot, entries, link_into};
+use super::{Arguments, Flags, Scratch};
+use crate::cli::init;
+use view::{View, is_clutter};
+
+const REPOSITORY_FLAGS: [&str; 2] = ["model-repository", "model-store"];
+
+/// Gives Triton the source, and the repositories among the flags. Returns the other flags.
+pub fn add(
+    command: &mut Command,
+    arguments: &Arguments,
+    mut flags: Flags,
+    scratch: &mut Scratch,
+) -> Result<Flags> {
+    let mut folders = vec![of_source(arguments, scratch)?];
+    for name in REPOSITORY_FLAGS {
+        folders.extend(flags.all(name).map(PathBuf::from));
+        flags.remove(name);
+    }
+    // Triton takes every folder for a model, and fails on one that is none.
+    let has_clutter = |folder: &PathBuf| entries(folder).any(|entry| is_clutter(&entry) && !entry.is_file());
+    let mode = flags.text("model-control-mode").unwrap_or_default().to_lowercase();
+    if mode == "explicit" {
+        // Triton reads only the models that it is asked for, and must see a new one at once.
+        let loads_all = flags.all("load-model").eq([OsStr::new("*")]);
+        if loads_all && folders.iter().any(has_clutter) && folders.iter().all(|folder| folder.is_dir()) {
+            flags.remove("load-model");
+            command.args(folders.iter().flat_map(|folder| load_flags(folder)));
+        }
+    } else {
+        for (index, folder) in folders.iter_mut().enumerate() {
+            // Clutter may also come to a repository that is polled.
+            if folder.is_dir() && (mode == "poll" || has_clutter(folder)) {
+                *folder = View::new(folder, scratch.folder(&format!("repository-{index}"))?)?.keep_fresh()?;
+            }
+        }
+    }
+    for folder in folders {
+        command.arg("--model-repository").arg(folder);
+    }
+    Ok(flags)
+}
+
+fn load_flags(folder: &Path) -> impl Iterator<Item = OsString> + use<> {
+    let models = entries(folder).filter(|entry| entry.is_dir() && !is_clutter(entry));
+    models.flat_map(|model| ["--load-model".into(), model.file_name().unwrap_or_default().to_owned()])
+}
+
+fn of_source(arguments: &Arguments, scratch: &mut Scratch) -> Result<PathBuf> {
+    let source = &arguments.source;
+    // Triton itself reads s3://, gs:// and as://.
+    let is_remote = source.to_string_lossy().contains("://");
+    if !is_remote && (!source.is_dir() || source.join("model.onnx").is_file()) {
+        let file = OnnxFile::read(source)?;
+        let name = arguments.name.clone().unwrap_or_else(|| init::default_name(&file));
+        let models = scratch.folder("models")?;
+        init::write_model_folder(&file, &models, &name, &arguments.op_libraries)?;
+        return Ok(models);
+    }
+    ensure!(
+        arguments.name.is_none() && arguments.op_libraries.is_empty(),
+        "--name and --op-library are for an ONNX file. In a repository, each model's folder and config say both"
+    );
+    if is_remote {
+        return Ok(source.clone());
+    }
+    // A link is not resolved: it names the model, and may be pointed elsewhere later.
+    let folder = if source.file_name().is_some() { path::absolute(source) } else { source.canonicalize() };
+    let folder = folder.map_err(|error| cannot("read", source, error))?;
+    if folder.join("config.pbtxt").is_file() {
+        let models = scratch.folder("models")?;
+        link_into(&models, &folder)?;
+        return Ok(models);
+    }
+    let contents = || entries(&folder).filter(|entry| !is_clutter(entry));
+    if let Some(file) = contents().find(|path| path.extension().is_some_and(|own| own == "onnx")) {
+        let has_models = contents().any(|model| model.join("config.pbtxt").is_file());
+        ensure!(
+            has_models,
+            "{} is not a model repository. Did you mean {}?",
+            source.display(),
+            file.display()
+        );
+    }
+    Ok(folder)
+}
