@@ -13,6 +13,7 @@ from harness.profiled import run_profiled
 from harness.repository import parameters
 
 DIVISION = "integer division by zero, or overflow, in"
+UNREWRITTEN = parameters(rewriting="off")
 
 
 def dividing(nodes, dtype=np.int64, constants=None):
@@ -127,6 +128,12 @@ OLD_EMPTIES = {
     "Einsum": ([(3, 4)], (0, 4), {"w": ones(4, 2)}, {"equation": "ij,jk->ik"}),
     "GatherND": ([(1, 4)], (0, 4), {"i": np.array([[0]])}, {"batch_dims": 1}),
     "DFT": ([(1, 4, 1)], (1, 0, 1), {}, {}),
+    "GridSample": (
+        [(1, 1, 3, 3), (1, 0, 3, 3)],
+        (1, 1, 0, 3),
+        {"g": ones(1, 2, 2, 2)},
+        {"padding_mode": "border"},
+    ),
     "LpNormalization": ([(2, 3), (0, 3)], (2, 0), {}, {}),
     "RNN": ([(2, 1, 3)], (0, 1, 3), *recurrent(1)),
     "LRN": ([(1, 4, 2, 2), (0, 4, 2, 2)], (1, 0, 2, 2), {}, {"size": 3}),
@@ -144,4 +151,98 @@ def test_a_fatal_empty_input(request, name, which, op):
     node = make_node(op, ["x", *constants], ["y", "places"] if op == "TopK" else ["y"], **attributes)
     model = graphs.model([node], [value("x", [None] * len(bad))], [value("y", None)], constants, opset=17)
     good, bad = [{"x": ones(*shape)} for shape in good], [{"x": ones(*bad)}]
-    check(request.getfixturevalue(which), name, model, good, bad, f"an empty input in {op} node")
+    check(request.getfixturevalue(which), name, model, good, bad, f"an empty input in {op} node", UNREWRITTEN)
+
+
+def integers(*lists):
+    return [np.array(numbers, np.int64) for numbers in lists]
+
+
+def corner(index, *more):
+    return [ones(1, 1, 2, 2), *integers([[[[0, 1], [2, index]]]], *more)]
+
+
+SIGNAL, POOLING = (
+    [ones(1, 16, 1), np.array([4])],
+    {"kernel_shape": [3, 3], "strides": [2, 2], "pads": [1, 0, 0, 0]},
+)
+# The op, its attributes, the inputs that must work, the fatal ones, and the error.
+PARAMETERS = {
+    "frame": ("STFT", {}, [*SIGNAL, None, np.array([8])], [[*SIGNAL, None, np.array([0])]], "an empty frame"),
+    "window": ("STFT", {}, [*SIGNAL, ones(8)], [[*SIGNAL, ones(0)]], "an empty frame"),
+}
+OLD_PARAMETERS = {
+    "blocks": (
+        "Col2Im",
+        {},
+        [ones(1, 4, 9), *integers([4, 4], [2, 2])],
+        [
+            [ones(1, 4, 9), *integers(image, block)]
+            for image, block in [([4, 4], [0, 2]), ([4, 4], [2**32] * 2), ([4, 4], [2]), ([400, 400], [2, 2])]
+        ],
+        "blocks that do not fit",
+    ),
+    "spread_blocks": (
+        "Col2Im",
+        {"dilations": [2, 1], "pads": [1, 0, 2, 1], "strides": [2, 3]},
+        [ones(1, 6, 9), *integers([5, 8], [2, 3])],
+        [[ones(1, 6, 9), *integers([500, 800], [2, 3])]],
+        "blocks that do not fit",
+    ),
+    "batch": (
+        "GatherND",
+        {"batch_dims": 1},
+        [ones(2, 3), *integers([[0], [1]])],
+        [[ones(2, 3), *integers([[0]])]],
+        "batch axes that differ",
+    ),
+    "index": ("MaxUnpool", POOLING, corner(19), [corner(20), corner(-1)], "an index out of range"),
+    "shaped": (
+        "MaxUnpool",
+        POOLING,
+        corner(19, [1, 1, 5, 5]),
+        [corner(25, [1, 1, 5, 5])],
+        "an index out of range",
+    ),
+    "diagonal": (
+        "Trilu",
+        {},
+        [ones(3, 3), *integers([-1])],
+        [[ones(3, 3), *integers([-(2**63)])]],
+        "a diagonal of",
+    ),
+}
+
+
+@pytest.mark.parametrize(
+    ("which", "case"),
+    [
+        *(("server", case) for case in PARAMETERS),
+        *(("oldest_server", case) for case in PARAMETERS | OLD_PARAMETERS),
+    ],
+)
+def test_a_fatal_parameter(request, name, which, case):
+    op, attributes, good, bad, reason = (PARAMETERS | OLD_PARAMETERS)[case]
+    names = ["" if array is None else f"x{index}" for index, array in enumerate(good)]
+    good, *bad = (
+        {key: array for key, array in zip(names, arrays, strict=True) if key} for arrays in [good, *bad]
+    )
+    inputs = [value(key, [None] * array.ndim, array.dtype) for key, array in good.items()]
+    model = graphs.model([make_node(op, names, ["y"], **attributes)], inputs, [value("y", None)], opset=18)
+    check(
+        request.getfixturevalue(which),
+        name,
+        model,
+        [good],
+        bad,
+        f"{reason}.* in {op} node",
+    )
+
+
+def test_gather_nd_with_only_batch_axes(oldest_server, name):
+    inputs = [value("x", [None] * 3), value("i", [None] * 2, np.int64)]
+    model = graphs.model(
+        [make_node("GatherND", ["x", "i"], ["y"], batch_dims=2)], inputs, [value("y", None)], opset=13
+    )
+    bad = {"x": ones(2, 1, 4), "i": np.array([[0], [1]])}
+    check(oldest_server, name, model, [], [bad], "batch axes that differ")

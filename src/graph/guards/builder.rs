@@ -46,6 +46,45 @@ impl Guard {
         self.add("Equal", &[value, &constant])
     }
 
+    pub fn list(&mut self, numbers: &[i64]) -> String {
+        let tensor = HostTensor::from_bytes(DType::I64, &[numbers.len()], bytemuck::cast_slice(numbers));
+        self.push(Node::constant("", from_host("", &tensor)))
+    }
+
+    pub fn differs(&mut self, value: &str, other: &str) -> String {
+        let is_equal = self.add("Equal", &[value, other]);
+        self.add("Not", &[&is_equal])
+    }
+
+    pub fn is_outside(&mut self, value: &str, least: i64, most: i64) -> String {
+        let (least, most) = (self.constant(&[], least), self.constant(&[], most));
+        let (is_below, is_above) = (self.add("Less", &[value, &least]), self.add("Less", &[&most, value]));
+        self.add("Or", &[&is_below, &is_above])
+    }
+
+    /// A scalar.
+    pub fn product(&mut self, value: &str) -> String {
+        self.push(Node::of("", "ReduceProd", &[value], &[]).with_int("keepdims", 0))
+    }
+
+    /// A scalar that is true if any element of any of them is.
+    pub fn any(&mut self, faults: &[String]) -> String {
+        let mut count = self.constant(&[], 0);
+        for fault in faults {
+            let ones = self.cast(fault, DType::I64);
+            let own = self.push(Node::of("", "ReduceSum", &[&ones], &[]).with_int("keepdims", 0));
+            count = self.add("Add", &[&count, &own]);
+        }
+        self.cast(&count, DType::Bool)
+    }
+
+    /// Makes `node` wait for the check, through its input `carrier`, which is of `dtype`.
+    pub fn stop_if(&mut self, is_fatal: &str, fault: &str, node: &mut Node, carrier: usize, dtype: DType) {
+        let ones = self.ones_unless(is_fatal, fault, node);
+        let ones = self.cast(&ones, dtype);
+        node.input[carrier] = self.add("Mul", &[&node.input[carrier], &ones]);
+    }
+
     /// Ones, from a node that fails if any of `is_fatal` is true. ORT's error quotes its name.
     pub fn ones_unless(&mut self, is_fatal: &str, fault: &str, node: &Node) -> String {
         let (table, index) = (self.constant(&[1], 1), self.cast(is_fatal, DType::I32));

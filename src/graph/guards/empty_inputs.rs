@@ -14,6 +14,8 @@ enum Work {
     Unknown,
     /// The first input's first size.
     Batch,
+    /// The product of its first two.
+    Planes,
     ElementsOf(usize),
     ValueOf(usize),
     /// Any size but that along the node's `axis`, which is the last by default.
@@ -40,6 +42,7 @@ const WEAKNESSES: &[Weakness] = &[
     Weakness { op: "DFT", carrier: 0, work: Work::Batch, mended: Some(32) },
     Weakness { op: "Einsum", carrier: 0, work: Work::Unknown, mended: Some(32) },
     Weakness { op: "GatherND", carrier: 1, work: Work::ElementsOf(1), mended: Some(32) },
+    Weakness { op: "GridSample", carrier: 1, work: Work::Planes, mended: Some(32) },
     Weakness { op: "LpNormalization", carrier: 0, work: Work::OtherAxes, mended: Some(32) },
     Weakness { op: "LRN", carrier: 0, work: Work::Batch, mended: Some(32) },
     Weakness { op: "OneHot", carrier: 0, work: Work::Unknown, mended: Some(32) },
@@ -54,6 +57,10 @@ fn weakness(node: &Node) -> Option<Weakness> {
         "ConvTranspose" if node.input.get(2).is_some_and(|bias| !bias.is_empty()) => {
             Some(Weakness { carrier: 2, ..found })
         }
+        "GridSample" => {
+            let mut modes = node.attribute.iter().filter(|own| own.name() == "padding_mode");
+            modes.any(|mode| mode.s() != b"zeros").then_some(found)
+        }
         "Unique" => node.get("axis").and(Some(found)),
         _ => Some(found),
     }
@@ -66,17 +73,14 @@ pub fn risk(node: &Node, scope: &Scope, release: u32) -> Option<Risk> {
     Some(Risk { dtype: dtype.filter(|dtype| matches!(dtype, F16 | F32 | F64 | I32 | I64)), is_safe: false })
 }
 
-pub fn guard(node: &mut Node, dtype: DType) -> Vec<Node> {
-    let Some(Weakness { carrier, work, .. }) = weakness(node) else { return Vec::new() };
-    let mut guard = Guard::new(node, DType::I64);
+pub fn guard(guard: &mut Guard, node: &mut Node, dtype: DType) {
+    let Some(Weakness { carrier, work, .. }) = weakness(node) else { return };
     let along = |guard: &mut Guard, axis| {
         let (shape, axis) = (guard.add("Shape", &[&node.input[0]]), guard.constant(&[], axis));
         guard.add("Gather", &[&shape, &axis])
     };
     let mut size = match work {
-        Work::OtherAxes => {
-            along(&mut guard, Attributes(&|name| node.get(name)).int("axis", None).unwrap_or(-1))
-        }
+        Work::OtherAxes => along(guard, Attributes(&|name| node.get(name)).int("axis", None).unwrap_or(-1)),
         _ => guard.add("Size", &[&node.input[0]]),
     };
     for operand in node.input.iter().skip(1).filter(|_| node.is("Einsum")) {
@@ -86,7 +90,11 @@ pub fn guard(node: &mut Node, dtype: DType) -> Vec<Node> {
     let mut is_fatal = guard.equals(&size, 0);
     let divides_by_batch = matches!(node.get("batch_dims"), Some(Attribute::Ints(axes)) if axes != [0]);
     let work = match work {
-        Work::Batch => Some(along(&mut guard, 0)),
+        Work::Batch => Some(along(guard, 0)),
+        Work::Planes => {
+            let (batch, channels) = (along(guard, 0), along(guard, 1));
+            Some(guard.add("Mul", &[&batch, &channels]))
+        }
         Work::ElementsOf(at) if !divides_by_batch => Some(guard.add("Size", &[&node.input[at]])),
         Work::ValueOf(at) => Some(node.input[at].clone()),
         _ => None,
@@ -96,8 +104,5 @@ pub fn guard(node: &mut Node, dtype: DType) -> Vec<Node> {
         let has_work = guard.add("Not", &[&is_idle]);
         is_fatal = guard.add("And", &[&is_fatal, &has_work]);
     }
-    let one = guard.ones_unless(&is_fatal, "an empty input", node);
-    let one = guard.cast(&one, dtype);
-    node.input[carrier] = guard.add("Mul", &[&node.input[carrier], &one]);
-    guard.nodes
+    guard.stop_if(&is_fatal, "an empty input", node, carrier, dtype);
 }

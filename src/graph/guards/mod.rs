@@ -6,6 +6,7 @@
 mod builder;
 mod divisions;
 mod empty_inputs;
+mod parameters;
 
 use std::collections::HashMap;
 
@@ -15,6 +16,7 @@ use super::onnx::{Model, Node};
 use super::types;
 use crate::Result;
 use crate::tensor::DType;
+use builder::Guard;
 
 /// What a node's guard depends on, over all the calls of the function that it may be in.
 #[derive(Clone, Copy)]
@@ -32,7 +34,10 @@ pub fn add_guards(model: &mut Model, cpu_release: Option<u32>) -> Result<bool> {
     // By each node's address, since names repeat from one body to the next.
     let mut risks = HashMap::new();
     types::infer(model, &mut |node, scope| {
-        let risk = divisions::risk(node, scope).or_else(|| empty_inputs::risk(node, scope, cpu_release?));
+        let risk = divisions::risk(node, scope).or_else(|| {
+            let release = cpu_release?;
+            parameters::risk(node, scope, release).or_else(|| empty_inputs::risk(node, scope, release))
+        });
         if let Some(own) = risk.filter(|_| node.output.iter().any(|name| !name.is_empty())) {
             let all = risks.entry(&raw const *node).or_insert(own);
             all.is_safe &= own.is_safe;
@@ -59,8 +64,10 @@ pub fn add_guards(model: &mut Model, cpu_release: Option<u32>) -> Result<bool> {
 /// The nodes to put before `node`, which now reads from them.
 fn guard(node: &mut Node, dtype: DType) -> Vec<Node> {
     if divisions::is_division(node) {
-        divisions::guard(node, dtype)
-    } else {
-        empty_inputs::guard(node, dtype)
+        return divisions::guard(node, dtype);
     }
+    let mut guard = Guard::new(node, DType::I64);
+    empty_inputs::guard(&mut guard, node, dtype);
+    parameters::guard(&mut guard, node, dtype);
+    guard.nodes
 }
