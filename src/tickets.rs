@@ -7,8 +7,8 @@ use std::fs::File;
 use std::io;
 use std::path::Path;
 use std::sync::Arc;
-use std::sync::atomic::AtomicI64;
 use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicI64, AtomicUsize};
 
 use memmap2::MmapRaw;
 use parking_lot::Mutex;
@@ -19,7 +19,9 @@ use crate::{Error, Result, ensure};
 pub const PARAMETER: &str = "rustops_ticket";
 
 const SLOTS: i64 = 1 << 16;
-const BYTES: usize = SLOTS as usize * size_of::<AtomicI64>();
+const SLOT_BYTES: usize = SLOTS as usize * size_of::<AtomicI64>();
+/// The slots, and then the count of promised bytes.
+const BYTES: usize = SLOT_BYTES + size_of::<AtomicUsize>();
 
 /// The table, as the backend reads it.
 pub struct Tickets(MmapRaw);
@@ -37,6 +39,12 @@ impl Tickets {
         ticket > 0 && self.slot(ticket).load(Relaxed) == ticket
     }
 
+    /// The memory that Triton is about to take, for requests that the shield has let in.
+    pub fn promised_bytes(&self) -> &AtomicUsize {
+        // SAFETY: the count lies in the mapping, is aligned, and is only ever used atomically.
+        unsafe { AtomicUsize::from_ptr(self.0.as_mut_ptr().add(SLOT_BYTES).cast()) }
+    }
+
     fn slot(&self, ticket: i64) -> &AtomicI64 {
         // SAFETY: the mapping is aligned to a page, holds `SLOTS` numbers, and is only ever used atomically.
         unsafe {
@@ -47,7 +55,7 @@ impl Tickets {
 
 /// The table, as the shield writes it.
 pub struct Issuer {
-    table: Tickets,
+    pub table: Tickets,
     /// The next number of each slot that no ticket holds.
     free: Mutex<Vec<i64>>,
 }

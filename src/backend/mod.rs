@@ -16,18 +16,22 @@ mod refusals;
 mod run;
 mod scatter;
 mod settings;
+mod settle;
 mod singly;
 mod stacking;
 pub mod strings;
 pub mod transfer;
+mod trimmer;
 pub mod warm_up;
 mod watch;
 
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 
 use flags::Flags;
 use instance::InstanceState;
 use model::ModelState;
+use trimmer::Trimmer;
 use watch::Watcher;
 
 use crate::Result;
@@ -43,6 +47,7 @@ struct BackendState {
     budget: &'static Budget,
     holder: Arc<Holder>,
     watcher: Arc<Watcher>,
+    _trimmer: Arc<Trimmer>,
     flags: Flags,
 }
 
@@ -62,7 +67,13 @@ pub fn initialize(backend: Backend) -> Result<()> {
     let budget = Budget::of(runtime, flags.memory_limit)?;
     tracing::info!("CPU models share a memory limit of {}", Mebibytes(flags.memory_limit));
     let watcher = Arc::new(Watcher::start(flags.tickets.as_deref().map(Tickets::open).transpose()?)?);
-    backend.keep(BackendState { runtime, budget, holder: Arc::new(Holder::start()?), watcher, flags })
+    if let Some(path) = &flags.tickets {
+        let table = Tickets::open(path)?;
+        room::count_as_taken(move || table.promised_bytes().load(Relaxed));
+    }
+    room::fit_heap()?;
+    let (holder, _trimmer) = (Arc::new(Holder::start()?), Arc::new(Trimmer::start(budget)?));
+    backend.keep(BackendState { runtime, budget, holder, watcher, _trimmer, flags })
 }
 
 /// The stock backend's defaults.
@@ -100,7 +111,9 @@ pub unsafe fn finalize_model(model: Model) -> Result<()> {
 pub fn initialize_instance(instance: Instance) -> Result<()> {
     // SAFETY: `initialize_model` kept this type, and the model outlives its instances.
     let model = unsafe { instance.model()?.state::<ModelState>()?.as_ref() };
-    instance.keep(InstanceState::new(instance, model)?)
+    instance.keep(InstanceState::new(instance, model)?)?;
+    settle::as_this_thread_ends();
+    Ok(())
 }
 
 /// # Safety

@@ -1,5 +1,6 @@
 //! Bytes that someone else owns, on the host or on a GPU.
 
+pub mod gaps;
 pub mod room;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

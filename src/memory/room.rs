@@ -4,15 +4,26 @@
 
 use std::fmt;
 use std::sync::OnceLock;
+use std::sync::atomic::Ordering::Relaxed;
+use std::sync::atomic::{AtomicBool, AtomicUsize};
 
 use sysinfo::{CGroupLimits, ProcessRefreshKind, ProcessesToUpdate, System};
 
 use crate::{Error, Result};
 
-/// Asking the system takes a fraction of a millisecond, which only a large buffer is worth.
-pub const SMALLEST_CHECKED: usize = 64 << 20;
+/// Smaller buffers are never refused.
+const SMALLEST_CHECKED: usize = 256 << 10;
+/// What a run leaves free for requests and responses: one part in this many of all memory, up to a size.
+const SPARE_SHARE: usize = 8;
+const MOST_SPARE: usize = 64 << 20;
+/// The size up to which the C heap would keep freed blocks, left to itself.
+const LARGEST_KEPT: usize = 32 << 20;
 
 static RELEASE: OnceLock<Box<dyn Fn() + Send + Sync>> = OnceLock::new();
+static PROMISED: OnceLock<Box<dyn Fn() -> usize + Send + Sync>> = OnceLock::new();
+/// What may be taken without asking the system, which takes a fraction of a millisecond.
+static CREDIT: AtomicUsize = AtomicUsize::new(0);
+static IS_SHORT: AtomicBool = AtomicBool::new(false);
 
 /// A size for messages.
 pub struct Mebibytes(pub usize);
@@ -41,49 +52,90 @@ pub fn total() -> Result<usize> {
 
 /// The bytes that the process can take now.
 pub fn free() -> Result<usize> {
-    let (system, limits) = survey()?;
-    // A container's own count of free memory leaves out the file cache, which would make way.
-    let in_container = limits.map_or(u64::MAX, |limits| limits.total_memory.saturating_sub(limits.rss));
-    Ok(in_container.min(system.available_memory() + system.free_swap()) as usize)
+    free_and_total().map(|(free, _)| free)
 }
 
-/// Has `release` called before [`ensure_room`] gives up. Only the first call counts.
+fn free_and_total() -> Result<(usize, usize)> {
+    let (system, limits) = survey()?;
+    let total = limits.as_ref().map_or(system.total_memory(), |limits| limits.total_memory);
+    // A container's own count of free memory leaves out the file cache, which would make way.
+    let in_container =
+        limits.map_or(u64::MAX, |limits| total.saturating_sub(limits.rss.max(own_bytes().unwrap_or(0))));
+    let free = in_container.min(system.available_memory() + system.free_swap()) as usize;
+    Ok((free.saturating_sub(PROMISED.get().map_or(0, |promised| promised())), total as usize))
+}
+
+/// The least that the container holds. Its own count is brought up to date only now and then.
+fn own_bytes() -> Option<u64> {
+    let status = std::fs::read_to_string("/proc/self/status").ok()?;
+    let kibibytes = status.split_once("RssAnon:")?.1.split_whitespace().next()?;
+    kibibytes.parse::<u64>().ok().map(|kibibytes| kibibytes << 10)
+}
+
+/// Has `release` called before a lack of room becomes an error. Only the first call counts.
 pub fn when_short(release: impl Fn() + Send + Sync + 'static) {
     let _ = RELEASE.set(Box::new(release));
 }
 
+/// Has the bytes that another process has promised away counted as taken. Only the first call counts.
+pub fn count_as_taken(promised: impl Fn() -> usize + Send + Sync + 'static) {
+    let _ = PROMISED.set(Box::new(promised));
+}
+
+/// Whether, since the last call, an allocation has left under an eighth of all memory free.
+pub fn ran_short() -> bool {
+    IS_SHORT.load(Relaxed) && IS_SHORT.swap(false, Relaxed)
+}
+
 /// Fails unless `bytes` more fit now. For memory that others allocate, and abort the process if they cannot.
 pub fn ensure_room(bytes: usize) -> Result<()> {
-    if bytes < SMALLEST_CHECKED {
+    // This may use most of what runs leave.
+    ensure(bytes, |spare| spare / 4)
+}
+
+/// As [`ensure_room`], but with some to spare.
+pub fn ensure_room_to_run(bytes: usize) -> Result<()> {
+    ensure(bytes, |spare| spare)
+}
+
+fn ensure(bytes: usize, to_leave: fn(usize) -> usize) -> Result<()> {
+    if bytes < SMALLEST_CHECKED || CREDIT.fetch_update(Relaxed, Relaxed, |own| own.checked_sub(bytes)).is_ok()
+    {
         return Ok(());
     }
     let check = || {
-        let free = free()?;
-        if bytes > free {
-            let (bytes, free) = (Mebibytes(bytes), Mebibytes(free));
+        let (free, total) = free_and_total()?;
+        let spare = MOST_SPARE.min(total / SPARE_SHARE);
+        let left = free.saturating_sub(bytes);
+        // Others take memory meanwhile, so the credit is far less than what is left.
+        CREDIT.store((left.saturating_sub(spare) / 8).min(spare / 4), Relaxed);
+        if left < to_leave(spare) {
+            let (bytes, free) = (Mebibytes(bytes), Mebibytes(free.saturating_sub(to_leave(spare))));
             return Err(Error::unavailable(format!(
                 "out of memory: {bytes} are needed, and {free} are free"
             )));
         }
-        // This meets the process's own resource limits.
-        reserve::<u8>(bytes).map(|probe| drop(std::hint::black_box(probe)))
+        IS_SHORT.fetch_or(left < total / SPARE_SHARE, Relaxed);
+        // This meets the process's own resource limits. A probe on the C heap would teach that to keep large blocks.
+        memmap2::MmapMut::map_anon(bytes).map(drop).map_err(|_| not_allocated(bytes))
     };
     check().or_else(|error| {
         RELEASE.get().ok_or(error)?();
+        release_freed_memory();
         check()
     })
 }
 
 /// An empty list with room for `count` values.
 pub fn with_capacity<T>(count: usize) -> Result<Vec<T>> {
-    ensure_room(count.saturating_mul(size_of::<T>()))?;
-    reserve(count)
+    let bytes = count.saturating_mul(size_of::<T>());
+    ensure_room(bytes)?;
+    let mut values = Vec::new();
+    values.try_reserve_exact(count).map(|()| values).map_err(|_| not_allocated(bytes))
 }
 
-fn reserve<T>(count: usize) -> Result<Vec<T>> {
-    let (mut values, bytes) = (Vec::new(), Mebibytes(count.saturating_mul(size_of::<T>())));
-    let refused = |_| Error::unavailable(format!("out of memory: {bytes} could not be allocated"));
-    values.try_reserve_exact(count).map(|()| values).map_err(refused)
+fn not_allocated(bytes: usize) -> Error {
+    Error::unavailable(format!("out of memory: {} could not be allocated", Mebibytes(bytes)))
 }
 
 /// As [`with_capacity`], but full.
@@ -102,12 +154,16 @@ pub fn release_freed_memory() {
     }
 }
 
-/// Has the C heap give each large block back as it is freed, rather than keep as much as it ever held.
-pub fn keep_heap_small() {
-    // SAFETY: no memory that is in use changes.
-    #[cfg(target_env = "gnu")]
-    unsafe {
-        libc::mallopt(libc::M_MMAP_THRESHOLD, 1 << 20);
-        libc::mallopt(libc::M_TRIM_THRESHOLD, 4 << 20);
+/// Keeps what the C heap holds on to in proportion to all memory. It would keep up to 64 MiB for each thread.
+pub fn fit_heap() -> Result<()> {
+    let largest_kept = total()? / 512;
+    if largest_kept < LARGEST_KEPT {
+        // SAFETY: no memory that is in use changes.
+        #[cfg(target_env = "gnu")]
+        unsafe {
+            libc::mallopt(libc::M_MMAP_THRESHOLD, largest_kept as i32);
+            libc::mallopt(libc::M_TRIM_THRESHOLD, 2 * largest_kept as i32);
+        }
     }
+    Ok(())
 }

@@ -1,6 +1,4 @@
 //! The allocator that CPU sessions share, which refuses what the process has no room for.
-//!
-//! An arena's own limit does not serve: it counts memory that was never touched, and wraps around past weights.
 
 use std::cell::Cell;
 use std::ffi::c_void;
@@ -15,16 +13,13 @@ use super::Runtime;
 use super::api::{Owned, call, get};
 use super::arena::Arena;
 use crate::error::guard;
-use crate::memory::room::{self, Mebibytes, SMALLEST_CHECKED};
+use crate::memory::room::{self, Mebibytes};
 use crate::{Error, Result};
 
 /// What ORT's kernels expect.
 const ALIGNMENT: usize = 64;
 /// The C heap keeps such blocks for each thread, where the arena would take a lock that all models share.
 const LARGEST_ON_HEAP: usize = 1 << 10;
-
-/// One part in this many of all memory is left for the requests that Triton has yet to receive.
-const SPARE_SHARE: usize = 8;
 
 thread_local! {
     static IS_LOADING: Cell<bool> = const { Cell::new(false) };
@@ -44,11 +39,9 @@ pub struct Budget {
     memory: Owned<sys::OrtMemoryInfo>,
     arena: Arena,
     limit: usize,
-    spare: usize,
     used: AtomicUsize,
-    /// The last peak at which the system had [`SMALLEST_CHECKED`] to spare.
-    vouched: AtomicUsize,
-    is_tight: AtomicBool,
+    /// Whether the arena was drawn on since [`Budget::trim_if_quiet`] last looked.
+    was_busy: AtomicBool,
 }
 
 /// Lies just before each block.
@@ -79,12 +72,10 @@ impl Budget {
             memory: unsafe {
                 Owned::new(get!(CreateCpuMemoryInfo(kind, memory))?, ort::api().ReleaseMemoryInfo)?
             },
-            arena: Arena::new(runtime)?,
+            arena: Arena::new(limit)?,
             limit,
-            spare: room::total()? / SPARE_SHARE,
             used: AtomicUsize::new(0),
-            vouched: AtomicUsize::new(0),
-            is_tight: AtomicBool::new(false),
+            was_busy: AtomicBool::new(false),
         }));
         room::when_short(|| _ = budget.shrink());
         let (environment, table) = (runtime.environment.ptr().cast_mut(), ptr::from_ref(budget).cast_mut());
@@ -98,14 +89,25 @@ impl Budget {
 
     /// Whether a run has left Triton so little memory that the arena should not keep what it took.
     pub fn is_tight(&self) -> bool {
-        self.is_tight.load(Relaxed)
+        room::ran_short()
     }
 
     /// Gives the memory that no tensor is using back to the system.
     pub fn shrink(&self) -> Result<()> {
-        self.is_tight.store(false, Relaxed);
-        self.vouched.fetch_min(self.used.load(Relaxed), Relaxed);
         self.arena.shrink()
+    }
+
+    /// Shrinks if nothing has run since the last call, and the arena keeps more than the system has left.
+    pub fn trim_if_quiet(&self) -> Result<()> {
+        if self.was_busy.swap(false, Relaxed) {
+            return Ok(());
+        }
+        let idle = self.arena.idle_bytes();
+        if idle > 0 && idle > room::free()? {
+            self.shrink()?;
+            room::release_freed_memory();
+        }
+        Ok(())
     }
 
     /// Names the limit in an error that a lack of memory caused.
@@ -130,16 +132,11 @@ impl Budget {
 
     fn take(&self, bytes: usize) -> Option<NonNull<u8>> {
         let size = bytes.checked_add(size_of::<Header>() + ALIGNMENT)?;
-        // In the arena, a weight would keep a whole part from being given back.
+        // In the arena, weights would stand between the gaps that runs need.
         let is_on_heap = size <= LARGEST_ON_HEAP || IS_LOADING.get();
         let add = |used: usize| used.checked_add(size).filter(|&used| used <= self.limit);
-        let used = self.used.fetch_update(Relaxed, Relaxed, add).ok()? + size;
-        let start = self.has_room(used, size).then(|| match is_on_heap {
-            // SAFETY: any size may be asked for.
-            true => NonNull::new(unsafe { libc::malloc(size) }.cast()),
-            false => self.arena.allocate(size),
-        });
-        let Some(start) = start.flatten() else {
+        self.used.fetch_update(Relaxed, Relaxed, add).ok()?;
+        let Some(start) = guard(|| self.find(size, is_on_heap)).ok().flatten() else {
             self.used.fetch_sub(size, Relaxed);
             return None;
         };
@@ -152,18 +149,14 @@ impl Budget {
         }
     }
 
-    /// Asks the system only about a large block or a new peak.
-    fn has_room(&self, used: usize, size: usize) -> bool {
-        if size < SMALLEST_CHECKED && used <= self.vouched.load(Relaxed) + SMALLEST_CHECKED {
-            return true;
+    fn find(&self, size: usize, is_on_heap: bool) -> Result<Option<NonNull<u8>>> {
+        if is_on_heap {
+            room::ensure_room_to_run(size)?;
+            // SAFETY: any size may be asked for.
+            return Ok(NonNull::new(unsafe { libc::malloc(size) }.cast()));
         }
-        let checked = guard(|| {
-            room::ensure_room(size + SMALLEST_CHECKED)?;
-            self.vouched.fetch_max(used, Relaxed);
-            self.is_tight.fetch_or(room::free()? < size + self.spare, Relaxed);
-            Ok(())
-        });
-        checked.is_ok()
+        self.was_busy.store(true, Relaxed);
+        Ok(self.arena.allocate(size))
     }
 }
 
@@ -192,7 +185,7 @@ unsafe extern "C" fn free(budget: *const Budget, block: *mut c_void) {
         let Header { start, size, is_on_heap } = block.cast::<Header>().sub(1).read();
         match is_on_heap {
             true => libc::free(start.as_ptr().cast()),
-            false => (*budget).arena.free(start),
+            false => (*budget).arena.free(start, size),
         }
         (*budget).used.fetch_sub(size, Relaxed);
     }

@@ -1,6 +1,10 @@
 """Loads, unloads and shutdown, while requests are under way."""
 
+import os
+import subprocess
+import sys
 import time
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -47,6 +51,25 @@ def test_a_warm_up_file_is_reshaped_and_run(server, name, load_error):
     assert [server.http.infer(name, {"x": np.array([[[n]]])})["y"].item() for n in range(6)] == [
         *range(10, 16)
     ]
+
+
+def test_unloading_at_once_after_a_load_on_a_busy_host():
+    """The instances' threads must wait for a core that the others hold."""
+    with ExitStack() as stack:
+        for _ in range(min(3 * len(os.sched_getaffinity(0)) // 2, 8)):
+            busy = stack.enter_context(
+                subprocess.Popen([sys.executable, "-c", "for _ in range(10**10): pass"])
+            )
+            stack.callback(busy.kill)
+        server = stack.enter_context(Server())
+        repository.add(
+            server.repository, "m", unary("Neg", ["n", 1]), "instance_group { count: 4 kind: KIND_CPU }"
+        )
+        for _ in range(300):
+            server.http.raw.load_model("m")
+            server.http.raw.unload_model("m")
+        server.http.raw.load_model("m")
+        assert server.http.infer("m", {"x": np.float32([[1]])})["y"] == -1
 
 
 def test_unloading_during_traffic():

@@ -49,9 +49,10 @@ pub struct Arguments {
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let triton = Triton::find(arguments.tritonserver.as_deref())?;
-    let (flags, mut scratch) = (Flags::parse(&arguments.flags), Scratch::default());
-    let mut command = Command::new(&triton.executable);
-    let flags = repository::add(&mut command, &arguments, flags, &mut scratch)?;
+    let (mut flags, mut scratch) = (Flags::parse(&arguments.flags), Scratch::default());
+    let folders = repository::folders(&arguments, &mut flags, &mut scratch)?;
+    let (mut command, is_shielded) = (Command::new(&triton.executable), triton.needs_shield());
+    let views = repository::add(&mut command, &folders, &mut flags, is_shielded, &mut scratch)?;
     backends::add(&mut command, &triton, &mut scratch)?;
     command.arg("--cache-directory").arg(triton.root().join("caches"));
     command
@@ -61,8 +62,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     }
     // After ours, so that they override them.
     command.args(flags.words());
-    if triton.needs_shield() {
-        return shield::run(command, &flags, &arguments.host, &scratch.folder("shield")?);
+    if is_shielded {
+        return shield::run(command, &flags, &arguments.host, views, &scratch.folder("shield")?);
     }
     Err(cannot("run", &triton.executable, command.exec()))
 }

@@ -12,44 +12,52 @@ use rustops::{Result, ensure};
 use super::folders::{cannot, entries, link_into};
 use super::{Arguments, Flags, Scratch};
 use crate::cli::init;
-use view::{View, is_clutter};
+pub use view::View;
+use view::is_clutter;
 
 const REPOSITORY_FLAGS: [&str; 2] = ["model-repository", "model-store"];
 
-/// Gives Triton the source, and the repositories among the flags. Returns the other flags.
-pub fn add(
-    command: &mut Command,
-    arguments: &Arguments,
-    mut flags: Flags,
-    scratch: &mut Scratch,
-) -> Result<Flags> {
+/// The source, and the repositories among the flags, which it takes out of them.
+pub fn folders(arguments: &Arguments, flags: &mut Flags, scratch: &mut Scratch) -> Result<Vec<PathBuf>> {
     let mut folders = vec![of_source(arguments, scratch)?];
     for name in REPOSITORY_FLAGS {
         folders.extend(flags.all(name).map(PathBuf::from));
         flags.remove(name);
     }
-    // Triton takes every folder for a model, and fails on one that is none.
+    Ok(folders)
+}
+
+/// Triton takes every folder in a repository for a model, and fails on one that is none. So it may be given views.
+pub fn add(
+    command: &mut Command,
+    folders: &[PathBuf],
+    flags: &mut Flags,
+    is_shielded: bool,
+    scratch: &mut Scratch,
+) -> Result<Vec<View>> {
     let has_clutter = |folder: &PathBuf| entries(folder).any(|entry| is_clutter(&entry) && !entry.is_file());
     let mode = flags.text("model-control-mode").unwrap_or_default().to_lowercase();
-    if mode == "explicit" {
-        // Triton reads only the models that it is asked for, and must see a new one at once.
-        let loads_all = flags.all("load-model").eq([OsStr::new("*")]);
-        if loads_all && folders.iter().any(has_clutter) && folders.iter().all(|folder| folder.is_dir()) {
-            flags.remove("load-model");
-            command.args(folders.iter().flat_map(|folder| load_flags(folder)));
-        }
-    } else {
-        for (index, folder) in folders.iter_mut().enumerate() {
-            // Clutter may also come to a repository that is polled.
-            if folder.is_dir() && (mode == "poll" || has_clutter(folder)) {
-                *folder = View::new(folder, scratch.folder(&format!("repository-{index}"))?)?.keep_fresh()?;
-            }
-        }
+    // A model may be loaded the moment that it is added, and only the shield can refresh a view just then.
+    let allows_views = is_shielded || mode != "explicit";
+    let loads_all = flags.all("load-model").eq([OsStr::new("*")]);
+    if !allows_views && loads_all && folders.iter().any(has_clutter) && folders.iter().all(|own| own.is_dir())
+    {
+        flags.remove("load-model");
+        command.args(folders.iter().flat_map(|folder| load_flags(folder)));
     }
+    let mut views = Vec::new();
     for folder in folders {
-        command.arg("--model-repository").arg(folder);
+        command.arg("--model-repository");
+        // Clutter may also come to a repository that is polled.
+        if allows_views && folder.is_dir() && (mode == "poll" || has_clutter(folder)) {
+            let links = scratch.folder(&format!("repository-{}", views.len()))?;
+            command.arg(&links);
+            views.push(View::start(folder, links)?);
+        } else {
+            command.arg(folder);
+        }
     }
-    Ok(flags)
+    Ok(views)
 }
 
 fn load_flags(folder: &Path) -> impl Iterator<Item = OsString> + use<> {

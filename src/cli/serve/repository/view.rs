@@ -34,37 +34,36 @@ pub struct View {
 }
 
 impl View {
-    pub fn new(repository: &Path, links: PathBuf) -> Result<Self> {
+    /// A process of its own keeps it fresh, since this one may become Triton.
+    pub fn start(repository: &Path, links: PathBuf) -> Result<Self> {
         let repository = path::absolute(repository).map_err(|error| cannot("read", repository, error))?;
-        let view = Self { repository, links };
-        view.refresh().map(|()| view)
-    }
-
-    /// Returns the folder of links. A process of its own refreshes it, since this one may become Triton.
-    pub fn keep_fresh(self) -> Result<PathBuf> {
-        let server = process::id();
+        let (view, server) = (Self { repository, links }, process::id());
+        view.refresh();
         // SAFETY: no other thread runs yet.
         match unsafe { libc::fork() } {
-            -1 => Err(cannot("watch", &self.repository, io::Error::last_os_error())),
+            -1 => Err(cannot("watch", &view.repository, io::Error::last_os_error())),
             0 => {
                 while parent_id() == server {
-                    let _ = self.refresh();
+                    view.refresh();
                     thread::sleep(REFRESH);
                 }
                 process::exit(0)
             }
-            _ => Ok(self.links),
+            _ => Ok(view),
         }
     }
 
-    fn refresh(&self) -> Result<()> {
-        // While the repository is unreachable, its models stay.
-        fs::read_dir(&self.repository).map_err(|error| cannot("read", &self.repository, error))?;
+    /// A step that fails is one that the other process has just made, or that the next call repeats.
+    pub fn refresh(&self) {
         for link in entries(&self.links).filter(|link| matches!(link.try_exists(), Ok(false))) {
-            fs::remove_file(&link).map_err(|error| cannot("remove", &link, error))?;
+            // While the whole repository is away, its models stay.
+            if self.repository.is_dir() {
+                let _ = fs::remove_file(link);
+            }
         }
         let is_new = |entry: &PathBuf| !self.links.join(entry.file_name().unwrap_or_default()).is_symlink();
-        let mut new = entries(&self.repository).filter(|entry| is_new(entry) && !is_clutter(entry));
-        new.try_for_each(|entry| link_into(&self.links, &entry))
+        for entry in entries(&self.repository).filter(|entry| is_new(entry) && !is_clutter(entry)) {
+            let _ = link_into(&self.links, &entry);
+        }
     }
 }

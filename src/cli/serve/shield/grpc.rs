@@ -37,6 +37,8 @@ const STREAM_WINDOW: u32 = 4 << 20;
 /// So large that calls which are not being read never stall the others.
 const CONNECTION_WINDOW: u32 = 1 << 30;
 const LARGEST_FRAME: u32 = 256 << 10;
+/// An open stream keeps its models loaded. So while Triton exits, one that is silent for this long is ended.
+const LAST_SILENCE: Duration = Duration::from_secs(2);
 /// gRPC's own.
 const HANDSHAKE: Duration = Duration::from_secs(120);
 
@@ -130,23 +132,36 @@ async fn answer(
         let (more, longer) = pipe.with_more();
         (writer, pipe) = (Some(more), longer);
     }
+    let stopping = shield.stopping.clone();
     let interruption = async move {
-        let rest = async { closing.run_until_cancelled(send_rest(messages, writer?)).await?.err() };
+        let rest = async { closing.run_until_cancelled(send_rest(messages, writer?, stopping)).await?.err() };
         tokio::select! { Some(refusal) = rest => refusal, () = deadline => late() }
     };
+    if head.uri.path().contains("/Repository") {
+        shield.refresh_views();
+    }
     // The requests of a stream share its ticket.
     let ticket = head.uri.path().ends_with("Infer").then(|| shield.give_ticket(&mut head.headers)).flatten();
     shield.exchange(sender.send_request(Request::from_parts(head, pipe)), interruption, ticket).await
 }
 
 /// However this ends, Triton sees a client that has finished sending.
-async fn send_rest(mut messages: Messages, writer: Writer) -> Result<(), Refusal> {
-    while let Some(message) = messages.next().await? {
+async fn send_rest(
+    mut messages: Messages,
+    writer: Writer,
+    stopping: CancellationToken,
+) -> Result<(), Refusal> {
+    loop {
+        let silence = async {
+            stopping.cancelled().await;
+            sleep(LAST_SILENCE).await;
+        };
+        tokio::select! { begun = messages.has_bytes() => begun?, () = silence => return Ok(()) };
+        let Some(message) = messages.next().await? else { return Ok(()) };
         if writer.send(Ok(Frame::data(message))).await.is_err() {
-            break;
+            return Ok(());
         }
     }
-    Ok(())
 }
 
 fn parse_timeout(value: &HeaderValue) -> Option<Duration> {

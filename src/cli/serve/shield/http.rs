@@ -18,6 +18,7 @@ use tokio::sync::Mutex;
 
 use super::endpoint::Link;
 use super::exchange::discard;
+use super::half_closed::Patient;
 use super::pipe::Pipe;
 use super::refusal::Refusal;
 use super::{Shield, json};
@@ -44,7 +45,7 @@ pub async fn relay(Link { client, triton, shield, closing }: Link) {
     });
     let mut downstream = server::conn::http1::Builder::new();
     downstream.preserve_header_case(true).title_case_headers(true).auto_date_header(false);
-    let mut downstream = pin!(downstream.serve_connection(TokioIo::new(client), service));
+    let mut downstream = pin!(downstream.serve_connection(TokioIo::new(Patient::new(client)), service));
     tokio::select! {
         _ = &mut downstream => return,
         _ = upstream => {}
@@ -73,6 +74,9 @@ async fn answer(
     }
     head.headers.insert(CONTENT_LENGTH, whole.len().into());
     head.version = Version::HTTP_11;
+    if head.uri.path().starts_with("/v2/repository/") {
+        shield.refresh_views();
+    }
     let ticket = is_inference(&head).then(|| shield.give_ticket(&mut head.headers)).flatten();
 
     let mut sender = sender.lock().await;

@@ -2,12 +2,14 @@
 
 use std::io::{self, Read};
 use std::sync::Arc;
+use std::sync::atomic::Ordering::Relaxed;
 use std::time::{Duration, Instant};
 
 use bytes::Bytes;
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 use parking_lot::Mutex;
 use rustops::memory::room::{self, Mebibytes};
+use rustops::tickets::Issuer;
 use tokio::task::block_in_place;
 
 use super::refusal::{Reason, Refusal};
@@ -19,10 +21,9 @@ const FREE_EXPANSION: usize = 256 << 20;
 const EXPANSION_FACTOR: usize = 100;
 /// Besides ours, Triton holds the bytes as they arrived and as it parsed them.
 const TRITONS_COPIES: usize = 2;
-/// One part in this many of all memory is never given to requests.
+/// What requests leave free: one part in this many of all memory, up to a size.
 const SPARE_SHARE: usize = 32;
-/// The system is asked again after this much, since models take memory too.
-const MOST_CREDIT: usize = 4 << 20;
+const MOST_SPARE: usize = 128 << 20;
 /// Health checks and the like are let in even when memory is short.
 const ALWAYS_ADMITTED: usize = 1 << 10;
 /// For runs to end and give memory back.
@@ -33,20 +34,16 @@ const LONG_WORK: usize = 1 << 20;
 
 pub struct Intake {
     total: usize,
-    account: Mutex<Account>,
-}
-
-#[derive(Default)]
-struct Account {
-    /// What Triton will take for the parcels that are still here.
-    promised: usize,
-    credit: usize,
+    /// What may be taken before the system is asked again.
+    credit: Mutex<usize>,
+    /// Its table counts what Triton will take for the parcels that are still here, where the backend sees it too.
+    issuer: Arc<Issuer>,
 }
 
 impl Intake {
-    pub fn new() -> rustops::Result<Arc<Self>> {
-        room::keep_heap_small();
-        Ok(Arc::new(Self { total: room::total()?, account: Mutex::default() }))
+    pub fn new(issuer: Arc<Issuer>) -> rustops::Result<Arc<Self>> {
+        room::fit_heap()?;
+        Ok(Arc::new(Self { total: room::total()?, credit: Mutex::new(0), issuer }))
     }
 
     pub fn parcel(self: &Arc<Self>) -> Parcel {
@@ -65,14 +62,16 @@ impl Intake {
 
     /// Takes `own` bytes for this process and promises `tritons`, if both fit.
     fn try_admit(&self, own: usize, tritons: usize) -> bool {
-        let (mut account, needed) = (self.account.lock(), own + tritons);
-        if account.credit < needed {
-            let free = room::free().unwrap_or(usize::MAX);
-            let available = free.saturating_sub(self.total / SPARE_SHARE + account.promised);
-            account.credit = available.min(needed + MOST_CREDIT);
+        let (mut credit, needed) = (self.credit.lock(), own + tritons);
+        let promised = self.issuer.table.promised_bytes();
+        if *credit < needed {
+            let spare = MOST_SPARE.min(self.total / SPARE_SHARE);
+            let available = room::free().unwrap_or(usize::MAX).saturating_sub(spare + promised.load(Relaxed));
+            *credit = available.min(needed + spare / 4);
         }
-        let Some(credit) = account.credit.checked_sub(needed) else { return false };
-        (account.credit, account.promised) = (credit, account.promised + tritons);
+        let Some(left) = credit.checked_sub(needed) else { return false };
+        *credit = left;
+        promised.fetch_add(tritons, Relaxed);
         true
     }
 }
@@ -179,6 +178,6 @@ impl AsMut<[u8]> for Parcel {
 
 impl Drop for Parcel {
     fn drop(&mut self) {
-        self.intake.account.lock().promised -= self.promised;
+        self.intake.issuer.table.promised_bytes().fetch_sub(self.promised, Relaxed);
     }
 }

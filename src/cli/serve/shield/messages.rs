@@ -64,7 +64,8 @@ impl Messages {
         Ok(())
     }
 
-    async fn has_bytes(&mut self) -> Result<bool, Refusal> {
+    /// Waits for some, or for the end.
+    pub async fn has_bytes(&mut self) -> Result<bool, Refusal> {
         while self.unread.is_empty() {
             let Some(frame) = self.body.frame().await else { return Ok(false) };
             self.unread = frame?.into_data().unwrap_or_default();

@@ -6,6 +6,7 @@
 mod endpoint;
 mod exchange;
 mod grpc;
+mod half_closed;
 mod http;
 mod intake;
 mod json;
@@ -23,10 +24,13 @@ use std::time::Duration;
 
 use rustops::tickets::Issuer;
 use rustops::{Error, Result};
+use tokio::task::block_in_place;
 use tokio::time::timeout;
+use tokio_util::sync::CancellationToken;
 use tokio_util::task::TaskTracker;
 
 use super::Flags;
+use super::repository::View;
 use crate::cli::output;
 use endpoint::{Endpoint, Protocol};
 use intake::Intake;
@@ -45,14 +49,36 @@ struct Shield {
     intake: Arc<Intake>,
     tickets: Arc<Issuer>,
     exchanges: TaskTracker,
+    views: Vec<View>,
+    /// Triton has been told to exit.
+    stopping: CancellationToken,
+}
+
+impl Shield {
+    /// For a request that has Triton read the repositories.
+    fn refresh_views(&self) {
+        block_in_place(|| self.views.iter().for_each(View::refresh));
+    }
 }
 
 /// Ends as Triton does. `folder` is for the sockets and the tickets.
-pub fn run(mut command: Command, flags: &Flags, host: &str, folder: &Path) -> Result<ExitCode> {
-    let tickets = folder.join("tickets");
-    let shield =
-        Shield { intake: Intake::new()?, tickets: Issuer::create(&tickets)?, exchanges: TaskTracker::new() };
-    command.arg(format!("--backend-config=rustops,tickets={}", tickets.display()));
+pub fn run(
+    mut command: Command,
+    flags: &Flags,
+    host: &str,
+    views: Vec<View>,
+    folder: &Path,
+) -> Result<ExitCode> {
+    let table = folder.join("tickets");
+    let tickets = Issuer::create(&table)?;
+    let shield = Shield {
+        intake: Intake::new(tickets.clone())?,
+        tickets,
+        exchanges: TaskTracker::new(),
+        views,
+        stopping: CancellationToken::new(),
+    };
+    command.arg(format!("--backend-config=rustops,tickets={}", table.display()));
     let folder = endpoint::short_path(folder)?;
     // In the order in which Triton opens them.
     let endpoints =
@@ -85,18 +111,18 @@ async fn supervise(
         }
         std::future::pending::<Result<()>>().await
     };
-    let mut signal = None;
-    tokio::select! {
-        event = triton.next_stop_signal() => signal = event,
+    let signal = tokio::select! {
+        signal = triton.next_stop_signal() => signal,
         Err(error) = open => {
             eprintln!("error: {}", output::one_line(error));
             triton.signal(libc::SIGTERM);
             return triton.wait().await.map(|_| None);
         }
-    }
+    };
     if let Some(signal) = signal {
         let _ = timeout(IDLE_CLOSING, close(endpoints, Some(Protocol::Http))).await;
         triton.signal(signal);
+        shield.stopping.cancel();
     }
     // Until its models are unloaded, Triton lets sequences finish over gRPC. Then it waits for every stream to end.
     let end_streams = async {

@@ -4,7 +4,7 @@ use std::error::Error as StdError;
 use std::sync::Arc;
 
 use rustls::client::danger::HandshakeSignatureValid;
-use rustls::crypto::{WebPkiSupportedAlgorithms, ring, verify_tls13_signature_with_raw_key};
+use rustls::crypto::{CryptoProvider, WebPkiSupportedAlgorithms, ring, verify_tls13_signature_with_raw_key};
 use rustls::pki_types::pem::PemObject;
 use rustls::pki_types::{CertificateDer, PrivateKeyDer, SubjectPublicKeyInfoDer, UnixTime};
 use rustls::server::WebPkiClientVerifier;
@@ -28,16 +28,24 @@ pub fn acceptor(flags: &Flags) -> Result<Option<TlsAcceptor>> {
     let key = read(flags, "grpc-server-key", |path| {
         Ok(ring::sign::any_supported_type(&PrivateKeyDer::from_pem_file(path)?)?)
     })?;
+    let config = ServerConfig::builder_with_provider(provider()).with_safe_default_protocol_versions();
+    let config = config.map_err(Error::internal)?;
     let config = match flags.switch(mutual) {
-        Some(true) => {
-            ServerConfig::builder().with_client_cert_verifier(read(flags, "grpc-root-cert", Clients::of)?)
-        }
-        _ => ServerConfig::builder().with_no_client_auth(),
+        Some(true) => config.with_client_cert_verifier(read(flags, "grpc-root-cert", Clients::of)?),
+        _ => config.with_no_client_auth(),
     };
     let mut config =
         config.with_cert_resolver(Arc::new(SingleCertAndKey::from(CertifiedKey::new(chain, key))));
     config.alpn_protocols = vec![b"h2".to_vec()];
     Ok(Some(Arc::new(config).into()))
+}
+
+#[expect(
+    deprecated,
+    reason = "it has no post-quantum key exchange, and nor has the Triton that it stands in for"
+)]
+fn provider() -> Arc<CryptoProvider> {
+    Arc::new(ring::default_provider())
 }
 
 fn read<T>(flags: &Flags, name: &str, parse: impl Fn(&str) -> Result<T, Box<dyn StdError>>) -> Result<T> {
@@ -63,12 +71,8 @@ impl Clients {
     fn of(path: &str) -> Result<Arc<dyn ClientCertVerifier>, Box<dyn StdError>> {
         let (roots, mut store) = (certificates(path)?, RootCertStore::empty());
         store.add_parsable_certificates(roots.clone());
-        let web = WebPkiClientVerifier::builder(store.into()).build()?;
-        Ok(Arc::new(Self {
-            web,
-            roots,
-            algorithms: ring::default_provider().signature_verification_algorithms,
-        }))
+        let web = WebPkiClientVerifier::builder_with_provider(store.into(), provider()).build()?;
+        Ok(Arc::new(Self { web, roots, algorithms: provider().signature_verification_algorithms }))
     }
 
     fn is_vouched_for(&self, encoded: &CertificateDer) -> bool {
