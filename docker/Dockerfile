@@ -30,6 +30,8 @@ RUN pip install --no-deps --target /wheel --requirement /triton.txt \
  && find /wheel/*.dist-info -name 'LICENSE*' -exec cp {} /triton/share/licenses/triton \;
 
 FROM ${DEBIAN_IMAGE} AS cpu
+# For repositories in the cloud. Triton's curl was built on Ubuntu, and looks for them where Debian puts them.
+RUN apt-get update && apt-get install --yes --no-install-recommends ca-certificates && rm -r /var/lib/apt/lists/*
 COPY --from=triton-wheel /triton /opt/tritonserver
 COPY --from=dist / /opt/tritonserver
 COPY --chmod=755 docker/healthcheck /usr/local/bin/

@@ -33,11 +33,12 @@ class Client:
         wanted = [self.api.InferRequestedOutput(name) for name in outputs] or None
         if self.protocol == "grpc":
             options.setdefault("client_timeout", TIMEOUT_SECONDS)
-        result = self.raw.infer(model, self.inputs(inputs), outputs=wanted, **options)
-        response = result.get_response()
-        names = (
-            [o["name"] for o in response["outputs"]]
-            if self.protocol == "http"
-            else [o.name for o in response.outputs]
-        )
-        return {name: result.as_numpy(name) for name in names}
+        return tensors_of(self.raw.infer(model, self.inputs(inputs), outputs=wanted, **options))
+
+
+def tensors_of(result: Any) -> Tensors:
+    """Of either protocol's InferResult."""
+    response = result.get_response()
+    is_http = isinstance(response, dict)
+    names = [o["name"] for o in response["outputs"]] if is_http else [o.name for o in response.outputs]
+    return {name: result.as_numpy(name) for name in names}

@@ -26,6 +26,12 @@ def add(
     return version
 
 
+def add_python(repository: Path, name: str, source: str) -> None:
+    """A model of the Python backend, from one float "x" to one float "y"."""
+    ports = port("input", "x", "FP32", [1]) + port("output", "y", "FP32", [1])
+    (add(repository, name, None, ports, 'backend: "python"\n') / "model.py").write_text(source)
+
+
 def parameters(**values: object) -> str:
     return "".join(
         f'parameters {{ key: "{key}" value {{ string_value: "{value}" }} }}\n'

@@ -95,8 +95,6 @@ class Server:
     def unload(self, name: str, client: Client | None = None) -> None:
         """Returns once the model has gone. A thread other than the first brings its own client."""
         raw = (client or self.http).raw
-        # Triton can crash if a model is unloaded in the moment after its load.
-        time.sleep(0.05)
         finished, deadline = f"successfully unloaded '{name}'", time.monotonic() + STOP_SECONDS
         before = self.log().count(finished)
         raw.unload_model(name)
@@ -149,8 +147,12 @@ class Server:
 
     def status(self, field: str) -> int:
         """A number from the kernel's account of the process, such as VmRSS (in KiB) or Threads."""
-        lines = Path(f"/proc/{self.process.pid}/status").read_text().splitlines()
-        return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
+        return process_status(self.process.pid, field)
+
+
+def process_status(pid: int, field: str) -> int:
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
 def free_ports(count: int) -> list[int]:

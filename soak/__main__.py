@@ -4,10 +4,10 @@ import argparse
 import signal
 import sys
 
-from soak import cycles, memcheck, scaling, traffic
+from soak import cycles, impatient, memcheck, scaling, traffic
 from soak.report import Report
 
-PARTS = ("calm", "stormy", "cycles", "scaling", "valgrind")
+PARTS = ("calm", "stormy", "impatient", "cycles", "scaling", "valgrind")
 
 
 def main() -> int:
@@ -23,6 +23,8 @@ def main() -> int:
     for part in ("calm", "stormy"):
         if part in options.parts:
             traffic.run(report, options.requests, is_stormy=part == "stormy")
+    if "impatient" in options.parts:
+        impatient.run(report, options.requests)
     if "cycles" in options.parts:
         cycles.run(report, options.cycles)
     if "scaling" in options.parts:

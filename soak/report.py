@@ -1,6 +1,7 @@
 """Prints each figure with its verdict."""
 
 import sys
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 
@@ -19,6 +20,13 @@ class Report:
         print("ok  " if holds else "FAIL", text, flush=True)
         if not holds:
             self.failures.append(text)
+
+    def outcomes(self, subject: str, outcomes: Counter[str], expected: Sequence[str]) -> None:
+        faults = {outcome: count for outcome, count in outcomes.items() if outcome not in expected}
+        counts = ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in expected if outcomes[outcome])
+        self.check(f"{subject}: {counts}", not faults)
+        for fault, count in faults.items():
+            self.check(f"{count} times, {fault}", False)
 
     def levels(self, subject: str, mebibytes: Sequence[float], allowed: float) -> None:
         """The first level is the one after warm-up."""

@@ -66,9 +66,9 @@ class Traffic:
             for model in rng.choices(self.models, [model.weight for model in self.models], k=count):
                 request = rng.choice(model.requests)
                 try:
-                    outcomes[_judge_answer(model, request, client.infer(model.name, request.inputs))] += 1
+                    outcomes[judge_answer(model, request, client.infer(model.name, request.inputs))] += 1
                 except InferenceServerException as refusal:
-                    outcomes[_judge_refusal(model, request, str(refusal))] += 1
+                    outcomes[judge_refusal(model, request, str(refusal))] += 1
         return outcomes
 
     def _change(self, done: threading.Event, rng: random.Random) -> None:
@@ -90,7 +90,7 @@ class Traffic:
                 load(model, None, 2)
 
 
-def _judge_answer(model: Model, request: Request, answer: Tensors) -> str:
+def judge_answer(model: Model, request: Request, answer: Tensors) -> str:
     if isinstance(request.outcome, str):
         return f"{model.name} answered a bad request"
     for name, expected in request.outcome.items():
@@ -105,7 +105,7 @@ def _judge_answer(model: Model, request: Request, answer: Tensors) -> str:
     return "right"
 
 
-def _judge_refusal(model: Model, request: Request, message: str) -> str:
+def judge_refusal(model: Model, request: Request, message: str) -> str:
     if isinstance(request.outcome, str) and request.outcome in message:
         return "refused as expected"
     if model.name.startswith("transient") and any(words in message for words in ABSENT):
@@ -123,11 +123,7 @@ def run(report: Report, requests: int, is_stormy: bool) -> None:
             outcomes += play(-(-requests // ROUNDS), index)
             levels.append(server.settled_memory())
             report.progress(f"{outcomes.total()} requests, {levels[-1]:.1f} MiB")
-        faults = {outcome: count for outcome, count in outcomes.items() if outcome not in OUTCOMES}
-        counts = ", ".join(f"{outcomes[outcome]} {outcome}" for outcome in OUTCOMES if outcomes[outcome])
-        report.check(f"{outcomes.total()} requests to {len(traffic.models)} models: {counts}", not faults)
-        for fault, count in faults.items():
-            report.check(f"{count} times, {fault}", False)
+        report.outcomes(f"{outcomes.total()} requests to {len(traffic.models)} models", outcomes, OUTCOMES)
         for change, count in traffic.changes.items():
             report.note(f"Meanwhile, {count} {change}")
         report.levels("Memory", levels[WARM_UP_ROUNDS - 1 :], ALLOWED_GROWTH)

@@ -52,5 +52,9 @@ def test_nvidias_libraries_come_after_the_users(launch, tmp_path):
     assert launch("LD_LIBRARY_PATH", LD_LIBRARY_PATH="/mine").stdout == f"/mine:{tmp_path}/nvidia/cudnn/lib\n"
 
 
+def test_python_models_get_this_python(launch):
+    assert launch("RUSTOPS_PYTHON").stdout == f"{sys.executable}\n"
+
+
 def test_a_missing_runtime_gets_advice(launch):
     assert "pip install onnxruntime" in launch("RUSTOPS_ONNXRUNTIME").stderr

@@ -3,6 +3,8 @@
 from dataclasses import replace
 
 from harness.server import Server
+from harness.shielded import Shielded
+from soak import impatient
 from soak.traffic import OUTCOMES, Traffic
 
 
@@ -19,3 +21,10 @@ def test_every_request_has_its_expected_outcome_and_a_wrong_one_would_show():
         traffic.models = [replace(model, requests=[wrong, replace(good, outcome="mask")])]
         faults = {"deformable gave a wrong output", "deformable answered a bad request"}
         assert traffic.calm_round(30, seed=0).keys() == faults
+
+
+def test_clients_may_leave_at_any_moment():
+    with Shielded() as server:
+        outcomes = impatient.play(server, 3000)
+    assert outcomes.keys() == set(impatient.OUTCOMES)
+    assert sum(outcomes[way] for way in impatient.LEFT) > 800

@@ -1,21 +1,29 @@
 """The images, packed from dist/ on bases that are made here, so that no image registry is needed."""
 
 import os
+import random
 import shutil
 import subprocess
 import sys
+import time
 import uuid
+from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
+import numpy as np
 import pytest
 from tritonclient.utils import InferenceServerException
 
+from demo import MODEL
 from harness import paths, repository
+from harness.client import PROTOCOLS
 from harness.faulty import inflater, inflating
 from harness.launched import Launched
+from harness.server import process_status
 
-DEBIAN = "localhost/rustops-check-debian"
+DEBIAN = "localhost/rustops-check-bare-debian"
 CPU, STAND_IN, GPU = (f"localhost/rustops-check-{name}" for name in ("cpu", "stand-in", "gpu"))
 # These let podman work inside a sandbox that has no network namespaces and low limits.
 PODMAN = ["podman", "--runtime=runc"]
@@ -55,11 +63,11 @@ def build_target(tag, target):
 def cpu_image(tmp_path_factory):
     if subprocess.run([*PODMAN, "image", "exists", DEBIAN]).returncode:
         root = tmp_path_factory.mktemp("debian") / "root"
-        subprocess.run(
-            ["debootstrap", "--variant=minbase", "--include=ca-certificates", "bookworm", root], check=True
-        )
-        # The build trusts what this machine trusts, such as a package proxy.
-        shutil.copy("/etc/ssl/certs/ca-certificates.crt", root / "etc/ssl/certs")
+        # Like the published base, it has no CA certificates.
+        subprocess.run(["debootstrap", "--variant=minbase", "bookworm", root], check=True)
+        # pip alone trusts what this machine trusts, such as a package proxy.
+        shutil.copy("/etc/ssl/certs/ca-certificates.crt", root / "etc/pip.crt")
+        (root / "etc/pip.conf").write_text("[global]\ncert = /etc/pip.crt\n")
         subprocess.run(["tar", "-C", root, "--exclude=*.deb", "-cf", f"{root}.tar", "."], check=True)
         podman(
             "import",
@@ -80,7 +88,9 @@ def container(image, models, *limits):
         f"--name={name}",
         "--env=RUSTOPS_HOST=127.0.0.1",
         f"--volume={models}:/models:ro",
+        # As in Docker, that leaves no /tmp to write to.
         "--read-only",
+        "--read-only-tmpfs=false",
         *limits,
     ]
     try:
@@ -90,6 +100,7 @@ def container(image, models, *limits):
             podman("exec", f"--env=HEALTH_PORT={server.ports['http']}", name, health)
             with pytest.raises(subprocess.CalledProcessError):
                 podman("exec", f"--env=HEALTH_PORT={server.ports['grpc']}", name, health)
+            server.container = name
             yield server
     finally:
         podman("rm", "--force", "--ignore", name)
@@ -98,6 +109,15 @@ def container(image, models, *limits):
 def test_the_cpu_image_serves_a_mounted_repository(cpu_image, models, assert_answers):
     with container(cpu_image, models) as server:
         assert_answers(server)
+        assert "rustops shield" in server.log()
+
+
+def test_the_cpu_image_brings_ca_certificates(cpu_image):
+    def count(image):
+        script = "cat /etc/ssl/certs/ca-certificates.crt 2>/dev/null; true"
+        return podman("run", "--rm", *SANDBOXED, image, "sh", "-c", script).count("BEGIN CERTIFICATE")
+
+    assert count(DEBIAN) == 0 and count(cpu_image) > 100
 
 
 @pytest.mark.skipif("CORPUS_CHECKER" not in os.environ, reason="needs real exports: see harness/corpus.py")
@@ -126,3 +146,36 @@ def test_a_containers_allowance_sizes_the_pool_and_bounds_memory(cpu_image, tmp_
                 server.http.infer(model, inflating(mebibytes << 18))
         for mebibytes in (300, 400, 500, 600, 700):
             assert server.http.infer("inside", inflating(mebibytes << 18))["y"] == 7
+
+
+def resident_mebibytes(server):
+    """Of all the container's processes, with the libraries that they map."""
+    pids = podman("top", server.container, "hpid").split()[1:]
+    return lambda field: sum(process_status(int(pid), field) for pid in pids) / 1024
+
+
+@pytest.mark.parametrize("model", [MODEL, "dbnetpp"])
+def test_four_clients_with_mixed_pictures_in_512_mebibytes(cpu_image, models, model):
+    if model == "dbnetpp":
+        checker = os.environ.get("CORPUS_CHECKER") or pytest.skip("needs real exports: see harness/corpus.py")
+        subprocess.run([sys.executable, checker, "repo", models, model], check=True)
+    sizes = [(320, 320), (640, 640), (736, 1280), (480, 864), (1024, 1024), (1280, 1280), (1536, 2048)]
+
+    def send(protocol, seed):
+        outcomes, client = Counter(), server.client(protocol)
+        for size in random.Random(seed).choices(sizes, k=25):
+            try:
+                client.infer(model, {"input": np.ones((1, 3, *size), np.float32)})
+                outcomes["answered"] += 1
+            except InferenceServerException as refusal:
+                assert "out of memory" in refusal.message()
+                outcomes["refused"] += 1
+        return outcomes
+
+    with container(cpu_image, models, "--memory=512m", "--memory-swap=512m") as server:
+        resident = resident_mebibytes(server)
+        with ThreadPoolExecutor(4) as pool:
+            outcomes = sum(pool.map(send, PROTOCOLS * 2, range(4)), Counter())
+        time.sleep(2)
+        print(f"{model}: {outcomes}, peak {resident('VmHWM'):.0f} MiB, idle {resident('VmRSS'):.0f} MiB")
+        assert outcomes["answered"] > 50 and resident("VmRSS") < 350

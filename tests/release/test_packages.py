@@ -3,10 +3,22 @@ import shutil
 import subprocess
 import sys
 
-from harness import paths
+import numpy as np
+
+from harness import paths, repository
 from harness.launched import Launched
 
 PACKAGES = paths.ROOT / "packages"
+DOUBLER = """
+import numpy
+import triton_python_backend_utils as utils
+
+class TritonPythonModel:
+    def execute(self, requests):
+        print("numpy from", numpy.__file__, flush=True)
+        inputs = [utils.get_input_tensor_by_name(request, "x").as_numpy() for request in requests]
+        return [utils.InferenceResponse([utils.Tensor("y", 2 * x)]) for x in inputs]
+"""
 
 
 def output(*command, **options):
@@ -46,5 +58,9 @@ def test_the_wheel_serves_from_a_new_environment(models, tmp_path, assert_answer
     ) as server:
         assert_answers(server)
         assert f"from {programs.parent}" in server.log()
+    repository.add_python(models, "doubler", DOUBLER)
+    with Launched(programs / "rustops", "serve", models) as server:
+        assert server.http.infer("doubler", {"x": np.float32([4])})["y"] == 8
+        assert f"numpy from {programs.parent}" in server.log() and "rustops shield" in server.log()
     register = "onnxruntime.SessionOptions().register_custom_ops_library(rustops.library_path())"
     output(programs / "python", "-c", f"import onnxruntime, rustops; {register}")
