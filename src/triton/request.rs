@@ -286,8 +286,8 @@ fn allocate(
     preferred: Place,
     request: impl FnOnce(&mut *mut c_void, &mut TRITONSERVER_MemoryType, &mut i64) -> Status,
 ) -> Result<Region> {
-    // Triton's gRPC allocator throws when it gets no memory, and nothing catches that.
-    room::ensure_room(len)?;
+    // Triton's gRPC allocator throws when it gets no memory, and nothing catches that. Sending takes a second copy.
+    room::ensure_room(len.saturating_mul(2))?;
     let (mut kind, mut device) =
         if let Place::Gpu(device) = preferred { (GPU, device as i64) } else { (HOST, 0) };
     let mut address = ptr::null_mut();
