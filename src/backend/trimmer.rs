@@ -1,4 +1,4 @@
-//! Gives memory back while no model runs, if the arena holds more than the system has left.
+//! Gives memory back while no model runs, if the system is short of it.
 
 use std::sync::mpsc::{self, RecvTimeoutError, Sender};
 use std::thread::{self, JoinHandle};

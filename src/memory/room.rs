@@ -3,9 +3,9 @@
 //! Linux grants an allocation that a container has no room for, and kills the process when it is written.
 
 use std::fmt;
-use std::sync::OnceLock;
 use std::sync::atomic::Ordering::Relaxed;
 use std::sync::atomic::{AtomicBool, AtomicUsize};
+use std::sync::{LazyLock, OnceLock};
 
 use sysinfo::{CGroupLimits, ProcessRefreshKind, ProcessesToUpdate, System};
 
@@ -16,6 +16,7 @@ const SMALLEST_CHECKED: usize = 256 << 10;
 /// What a run leaves free for requests and responses: one part in this many of all memory, up to a size.
 const SPARE_SHARE: usize = 8;
 const MOST_SPARE: usize = 64 << 20;
+const KEPT_SHARE: usize = 64;
 /// The size up to which the C heap would keep freed blocks, left to itself.
 const LARGEST_KEPT: usize = 32 << 20;
 
@@ -59,17 +60,27 @@ fn free_and_total() -> Result<(usize, usize)> {
     let (system, limits) = survey()?;
     let total = limits.as_ref().map_or(system.total_memory(), |limits| limits.total_memory);
     // A container's own count of free memory leaves out the file cache, which would make way.
-    let in_container =
-        limits.map_or(u64::MAX, |limits| total.saturating_sub(limits.rss.max(own_bytes().unwrap_or(0))));
+    let in_container = limits.map_or(u64::MAX, |limits| total.saturating_sub(held(limits.rss, total)));
     let free = in_container.min(system.available_memory() + system.free_swap()) as usize;
     Ok((free.saturating_sub(PROMISED.get().map_or(0, |promised| promised())), total as usize))
 }
 
-/// The least that the container holds. Its own count is brought up to date only now and then.
-fn own_bytes() -> Option<u64> {
-    let status = std::fs::read_to_string("/proc/self/status").ok()?;
-    let kibibytes = status.split_once("RssAnon:")?.1.split_whitespace().next()?;
-    kibibytes.parse::<u64>().ok().map(|kibibytes| kibibytes << 10)
+/// What a container cannot do without: its `counted` bytes, and our code, which that count leaves to the file cache.
+fn held(counted: u64, total: u64) -> u64 {
+    let status = std::fs::read_to_string("/proc/self/status").unwrap_or_default();
+    let own = |field| {
+        let kibibytes = status.split_once(field).and_then(|(_, rest)| rest.split_whitespace().next());
+        kibibytes.and_then(|number| number.parse::<u64>().ok()).unwrap_or(0) << 10
+    };
+    // The count is brought up to date only now and then.
+    counted.max(own("RssAnon:")) + own("RssFile:").min(total / SPARE_SHARE as u64)
+}
+
+/// Whether a buffer is so small a part of all memory that it may be kept for its next use.
+pub fn may_keep(bytes: usize) -> bool {
+    static LARGEST: LazyLock<usize> =
+        LazyLock::new(|| total().map_or(usize::MAX, |total| total / KEPT_SHARE));
+    bytes <= *LARGEST
 }
 
 /// Has `release` called before a lack of room becomes an error. Only the first call counts.

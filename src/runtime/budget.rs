@@ -97,13 +97,13 @@ impl Budget {
         self.arena.shrink()
     }
 
-    /// Shrinks if nothing has run since the last call, and the arena keeps more than the system has left.
+    /// Shrinks if nothing has run since the last call, and the arena keeps over half as much as is free.
     pub fn trim_if_quiet(&self) -> Result<()> {
         if self.was_busy.swap(false, Relaxed) {
             return Ok(());
         }
         let idle = self.arena.idle_bytes();
-        if idle > 0 && idle > room::free()? {
+        if idle > 0 && idle > room::free()? / 2 {
             self.shrink()?;
             room::release_freed_memory();
         }

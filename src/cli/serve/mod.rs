@@ -15,12 +15,16 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use rustops::Result;
+use rustops::memory::room;
 
 use super::installation::RuntimeChoice;
 use flags::Flags;
 use folders::cannot;
 use scratch::Scratch;
 use triton::Triton;
+
+/// Triton keeps 16 gRPC calls for reuse, each with the buffers of the largest that it has been: a batch of pictures.
+const POOLED_MESSAGE: usize = 64 << 20;
 
 /// Starts Triton with the rustops backend: HTTP on port 8000, gRPC on 8001, metrics on 8002.
 #[derive(clap::Args)]
@@ -59,6 +63,9 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
         .args(["http", "grpc", "metrics"].map(|service| format!("--{service}-address={}", arguments.host)));
     if let Some(library) = &arguments.runtime.onnxruntime {
         command.arg(format!("--backend-config=rustops,onnxruntime-library={}", library.display()));
+    }
+    if !room::may_keep(POOLED_MESSAGE) {
+        command.arg("--grpc-infer-allocation-pool-size=0");
     }
     // After ours, so that they override them.
     command.args(flags.words());

@@ -22,7 +22,7 @@ const EXPANSION_FACTOR: usize = 100;
 /// Besides ours, Triton holds the bytes as they arrived and as it parsed them.
 const TRITONS_COPIES: usize = 2;
 /// What requests leave free: one part in this many of all memory, up to a size.
-const SPARE_SHARE: usize = 32;
+const SPARE_SHARE: usize = 8;
 const MOST_SPARE: usize = 128 << 20;
 /// Health checks and the like are let in even when memory is short.
 const ALWAYS_ADMITTED: usize = 1 << 10;
