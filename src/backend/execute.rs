@@ -3,6 +3,7 @@
 use super::instance::InstanceState;
 use super::job::Job;
 use super::run::Held;
+use super::transfer::Staging;
 use super::watch::cancelled;
 use crate::error::Kind;
 use crate::memory::{Region, room};
@@ -92,6 +93,7 @@ impl InstanceState {
         let result = result.and(self.mover.wait());
         timing.ended = now();
         let row_timings = held.release();
+        self.staging.iter_mut().for_each(Staging::trim);
         if let Some(Err(error)) =
             self.budget.filter(|budget| self.shrinks || budget.is_tight()).map(Budget::shrink)
         {

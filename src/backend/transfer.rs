@@ -131,6 +131,13 @@ impl Staging {
         len <= capacity && capacity <= ALWAYS_KEPT.max(4 * len)
     }
 
+    /// For the end of a batch, when nothing uses the buffer.
+    pub fn trim(&mut self) {
+        if !room::may_keep(self.host.capacity() * 8) {
+            self.host = Vec::new();
+        }
+    }
+
     fn on_host(&mut self, len: usize) -> Result<Region> {
         if !Self::suits(self.host.capacity() * 8, len) {
             self.host = Vec::new();
