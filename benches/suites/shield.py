@@ -51,4 +51,4 @@ def run(settings: Settings) -> None:
         compare(table, servers, "Relu", unary("Relu", [1, 16]), {"x": np.ones((1, 16), np.float32)}, 5000)
         if settings.dbnetpp:
             inputs = {"input": np.random.default_rng(0).standard_normal((1, 3, 736, 1280), np.float32)}
-            compare(table, servers, "DBNetpp", settings.dbnetpp / "model.onnx", inputs, 40)
+            compare(table, servers, "DBNetpp", settings.dbnetpp / "model.onnx", inputs, 20)

@@ -14,7 +14,7 @@ import grpc
 import numpy as np
 import pytest
 from numpy.testing import assert_array_equal
-from tritonclient.grpc import service_pb2
+from tritonclient.grpc import InferenceServerClient, service_pb2
 from tritonclient.utils import InferenceServerException
 
 from harness.faulty import looper
@@ -77,6 +77,14 @@ def test_grpc_errors_keep_their_status(shielded):
         call(shielded, "/absent.Service/Method", b"")
     assert refusal.value.code() == grpc.StatusCode.UNIMPLEMENTED
     assert call(shielded, "/grpc.health.v1.Health/Check", b"") == b"\x08\x01"
+
+
+def test_a_very_long_error_arrives_whole(shielded):
+    client = InferenceServerClient(
+        f"127.0.0.1:{shielded.ports['grpc']}", channel_args=[("grpc.max_metadata_size", 1 << 20)]
+    )
+    with pytest.raises(InferenceServerException, match="unknown model: 'm{100000}'"):
+        client.infer("m" * 100_000, [])
 
 
 @pytest.mark.parametrize("algorithm", [None, "gzip", "deflate"])

@@ -76,6 +76,8 @@ pub async fn relay(Link { client, triton, shield, closing }: Link, settings: Set
         .initial_stream_window_size(STREAM_WINDOW)
         .initial_connection_window_size(CONNECTION_WINDOW)
         .max_frame_size(LARGEST_FRAME)
+        // An error may quote any amount of the request, and too long a one would end the connection.
+        .max_header_list_size(i32::MAX as u32)
         .handshake(TokioIo::new(triton))
         .await
         .ok()?;
