@@ -1,7 +1,7 @@
 """Cancels requests that are running or waiting, in a Triton with no shield, so that the backend sees it.
 
-A cancellation that arrives just as its request starts or ends can crash that Triton. So these are long, and are
-cancelled in the middle.
+A cancellation that arrives just as its request starts or ends can crash that Triton. So these are long,
+and are cancelled in the middle.
 """
 
 import queue

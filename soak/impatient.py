@@ -1,4 +1,4 @@
-"""Clients of `rustops serve` that leave at any moment of a request: before it, within it, and as its answer comes."""
+"""Clients of `rustops serve` that leave at any moment of a request, from its first byte to its answer."""
 
 import queue
 import random
@@ -110,7 +110,7 @@ def _first_of(ended: queue.Queue[Any], way: str) -> Tensors:
 
 
 def play(server: Server, requests: int) -> Counter[str]:
-    """Loads the models, sends the requests, and unloads the models, which a request that was lost would prevent."""
+    """Ends by unloading every model, which a lost request would prevent."""
     models = workload.models()
     for model in models:
         server.load(model.name, model.graph, model.config)

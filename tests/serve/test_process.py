@@ -147,7 +147,8 @@ import triton_python_backend_utils as utils
 
 class TritonPythonModel:
     def execute(self, requests):
-        return [utils.InferenceResponse(error=utils.TritonError(request.parameters())) for request in requests]
+        errors = [utils.TritonError(request.parameters()) for request in requests]
+        return [utils.InferenceResponse(error=error) for error in errors]
 """
 
 

@@ -1,4 +1,4 @@
-"""What clients send through the shield: all that Triton takes gets through, and what would crash it does not."""
+"""All that Triton takes gets through the shield, and what would crash it does not."""
 
 import gzip
 import json
@@ -83,7 +83,7 @@ def test_a_very_long_error_arrives_whole(shielded):
     client = InferenceServerClient(
         f"127.0.0.1:{shielded.ports['grpc']}", channel_args=[("grpc.max_metadata_size", 1 << 20)]
     )
-    with pytest.raises(InferenceServerException, match="unknown model: 'm{100000}'"):
+    with pytest.raises(InferenceServerException, match=r"unknown model: 'm{100000}'"):
         client.infer("m" * 100_000, [])
 
 
