@@ -23,7 +23,7 @@ from soak.traffic import judge_answer, judge_refusal
 from soak.workload import Model
 
 CLIENTS = 6
-SHARE_LEFT = 1 / 3
+SHARE_LEFT = 0.34
 LEFT = ("timed out", "cancelled", "cancelled in a stream", "hung up on")
 OUTCOMES = ("right", "refused as expected", *LEFT)
 
@@ -43,7 +43,7 @@ class Impatient:
     def send(self, models: list[Model], count: int) -> Counter[str]:
         outcomes: Counter[str] = Counter()
         latencies: dict[str, float] = {}
-        ways = [self.with_deadline, self.with_deadline, self.cancelling, self.streaming, self.hanging_up]
+        ways = [*[self.with_deadline, self.cancelling] * 4, self.streaming, self.streaming, self.hanging_up]
         with closing(self.grpc.raw), closing(self.clients["http"].raw):
             for model in self.rng.choices(models, [model.weight for model in models], k=count):
                 request, started = self.rng.choice(model.requests), time.perf_counter()

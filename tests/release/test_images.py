@@ -8,7 +8,7 @@ import sys
 import time
 import uuid
 from collections import Counter
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor, wait
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -148,12 +148,6 @@ def test_a_containers_allowance_sizes_the_pool_and_bounds_memory(cpu_image, tmp_
             assert server.http.infer("inside", inflating(mebibytes << 18))["y"] == 7
 
 
-def resident_mebibytes(server):
-    """Of all the container's processes, with the libraries that they map."""
-    pids = podman("top", server.container, "hpid").split()[1:]
-    return lambda field: sum(process_status(int(pid), field) for pid in pids) / 1024
-
-
 @pytest.mark.parametrize("model", [MODEL, "dbnetpp"])
 def test_four_clients_with_mixed_pictures_in_512_mebibytes(cpu_image, models, model):
     if model == "dbnetpp":
@@ -163,7 +157,7 @@ def test_four_clients_with_mixed_pictures_in_512_mebibytes(cpu_image, models, mo
 
     def send(protocol, seed):
         outcomes, client = Counter(), server.client(protocol)
-        for size in random.Random(seed).choices(sizes, k=25):
+        for size in random.Random(seed).choices(sizes, k=15):
             try:
                 client.infer(model, {"input": np.ones((1, 3, *size), np.float32)})
                 outcomes["answered"] += 1
@@ -173,9 +167,18 @@ def test_four_clients_with_mixed_pictures_in_512_mebibytes(cpu_image, models, mo
         return outcomes
 
     with container(cpu_image, models, "--memory=512m", "--memory-swap=512m") as server:
-        resident = resident_mebibytes(server)
+        pids = [int(pid) for pid in podman("top", server.container, "hpid").split()[1:]]
+        levels = []
+
+        def note_level():
+            levels.append(sum(process_status(pid, "VmRSS") for pid in pids) >> 10)
+
         with ThreadPoolExecutor(4) as pool:
-            outcomes = sum(pool.map(send, PROTOCOLS * 2, range(4)), Counter())
+            clients = [pool.submit(send, protocol, seed) for seed, protocol in enumerate(PROTOCOLS * 2)]
+            while wait(clients, 0.005).not_done:
+                note_level()
+        outcomes = sum((client.result() for client in clients), Counter())
         time.sleep(2)
-        print(f"{model}: {outcomes}, peak {resident('VmHWM'):.0f} MiB, idle {resident('VmRSS'):.0f} MiB")
-        assert outcomes["answered"] > 50 and resident("VmRSS") < 350
+        note_level()
+        print(f"{model}: {dict(outcomes)}, at most {max(levels)} MiB, and {levels[-1]} when idle")
+        assert outcomes["answered"] > 2 * outcomes["refused"] and max(levels) < 512 and levels[-1] < 350

@@ -34,10 +34,8 @@ pub fn add_guards(model: &mut Model, cpu_release: Option<u32>) -> Result<bool> {
     // By each node's address, since names repeat from one body to the next.
     let mut risks = HashMap::new();
     types::infer(model, &mut |node, scope| {
-        let risk = divisions::risk(node, scope).or_else(|| {
-            let release = cpu_release?;
-            parameters::risk(node, scope, release).or_else(|| empty_inputs::risk(node, scope, release))
-        });
+        let risk = divisions::risk(node, scope).or_else(|| parameters::risk(node, scope, cpu_release));
+        let risk = risk.or_else(|| empty_inputs::risk(node, scope, cpu_release?));
         if let Some(own) = risk.filter(|_| node.output.iter().any(|name| !name.is_empty())) {
             let all = risks.entry(&raw const *node).or_insert(own);
             all.is_safe &= own.is_safe;
