@@ -1,10 +1,12 @@
 """Loads, unloads and shutdown, while requests are under way."""
 
 import os
+import re
 import subprocess
 import sys
 import time
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -53,20 +55,28 @@ def test_a_warm_up_file_is_reshaped_and_run(server, name, load_error):
     ]
 
 
+def newest_instance_state(server):
+    """The backend numbers the instances' threads in their names."""
+    found = []
+    for thread in Path(f"/proc/{server.process.pid}/task").iterdir():
+        with suppress(OSError):
+            found += re.findall(r"\(rustops-([0-9a-f]+)\) (.)", (thread / "stat").read_text())
+    return max((int(number, 16), state) for number, state in found)[1]
+
+
 def test_unloading_at_once_after_a_load_on_a_busy_host():
-    """The instances' threads must wait for a core that the others hold."""
+    """Triton can crash, though rarely, if the instance's thread is still waiting for a core."""
     with ExitStack() as stack:
         for _ in range(min(3 * len(os.sched_getaffinity(0)) // 2, 8)):
-            busy = stack.enter_context(
-                subprocess.Popen([sys.executable, "-c", "for _ in range(10**10): pass"])
-            )
-            stack.callback(busy.kill)
+            spin = [sys.executable, "-c", "for _ in range(10**10): pass"]
+            stack.callback(stack.enter_context(subprocess.Popen(spin)).kill)
         server = stack.enter_context(Server())
         repository.add(
-            server.repository, "m", unary("Neg", ["n", 1]), "instance_group { count: 4 kind: KIND_CPU }"
+            server.repository, "m", unary("Neg", ["n", 1]), "instance_group { count: 1 kind: KIND_CPU }"
         )
-        for _ in range(300):
+        for cycle in range(300):
             server.http.raw.load_model("m")
+            assert cycle % 2 or newest_instance_state(server) == "S"
             server.http.raw.unload_model("m")
         server.http.raw.load_model("m")
         assert server.http.infer("m", {"x": np.float32([[1]])})["y"] == -1
