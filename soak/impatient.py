@@ -39,19 +39,19 @@ class Impatient:
         self.server, self.rng = server, rng
         self.clients = {protocol: server.client(protocol) for protocol in PROTOCOLS}
         self.grpc = self.clients["grpc"]
+        # The most patience, in latencies.
+        self.reach = 1.0
 
     def send(self, models: list[Model], count: int) -> Counter[str]:
         outcomes: Counter[str] = Counter()
         latencies: dict[str, float] = {}
-        ways = [*[self.with_deadline, self.cancelling] * 4, self.streaming, self.streaming, self.hanging_up]
         with closing(self.grpc.raw), closing(self.clients["http"].raw):
             for model in self.rng.choices(models, [model.weight for model in models], k=count):
                 request, started = self.rng.choice(model.requests), time.perf_counter()
                 is_due = sum(outcomes[way] for way in LEFT) < SHARE_LEFT * outcomes.total()
                 try:
                     if is_due and model.name in latencies:
-                        patience = self.rng.uniform(0, 1.5) * latencies[model.name]
-                        answer = self.rng.choice(ways)(model.name, request.inputs, patience)
+                        answer = self.hurry(model.name, request.inputs, latencies[model.name])
                     else:
                         answer = self.clients[self.rng.choice(PROTOCOLS)].infer(model.name, request.inputs)
                         latencies[model.name] = time.perf_counter() - started
@@ -61,6 +61,14 @@ class Impatient:
                 except Left as left:
                     outcomes[str(left)] += 1
         return outcomes
+
+    def hurry(self, model: str, inputs: Tensors, latency: float) -> Tensors:
+        """Patience settles where half of the answers come in time, so it runs out on both sides of them."""
+        ways = [*[self.with_deadline, self.cancelling] * 4, self.streaming, self.streaming, self.hanging_up]
+        self.reach *= 1.02
+        answer = self.rng.choice(ways)(model, inputs, self.rng.uniform(0, self.reach) * latency)
+        self.reach /= 1.02**2
+        return answer
 
     def with_deadline(self, model: str, inputs: Tensors, patience: float) -> Tensors:
         try:
@@ -129,4 +137,6 @@ def run(report: Report, requests: int) -> None:
     with Shielded(launcher=["env", "RUST_BACKTRACE=0"]) as server:
         outcomes = play(server, requests)
     report.outcomes(f"{outcomes.total()} requests through the shield", outcomes, OUTCOMES)
+    left = sum(outcomes[way] for way in LEFT)
+    report.check(f"The client left {left} of them, which must be a third", 3 * left >= requests)
     report.note("Then every model unloaded, and the server exited with 0")
