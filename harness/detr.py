@@ -11,8 +11,8 @@ from harness.graphs import Array, Tensors
 QUERIES, CLASSES, KEPT = 7, 3, 4
 TRACED = """sizes = Shape(scores)  pictures = Gather(sizes, zero)  numbers = Range(zero, pictures, one)
     starts = Mul(numbers, stride)  offsets = Reshape(starts, column)"""
-CAPPED = """both = Shape(all)  size = Gather(both, one)  fits = Less(most, size)  least = Where(fits, most, size)
-    kept = Reshape(least, flat)"""
+CAPPED = """both = Shape(all)  size = Gather(both, one)  fits = Less(most, size)
+    least = Where(fits, most, size)  kept = Reshape(least, flat)"""
 
 
 def head(stride: int = KEPT, folded_for: int = 0) -> onnx.ModelProto:
