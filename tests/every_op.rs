@@ -12,6 +12,7 @@ mod rig;
 mod valid;
 
 use std::alloc::{GlobalAlloc, Layout, System};
+use std::backtrace::Backtrace;
 use std::cell::Cell;
 
 use batches::{assert_images_run_alone, entry};
@@ -72,8 +73,13 @@ unsafe impl GlobalAlloc for FailingHeap {
         if let Some(left) = left {
             GRANTS_LEFT.set(left.checked_sub(1));
         }
+        // Asking the system how much memory is free takes buffers of a fixed size.
+        let is_excused = left == Some(0) && Backtrace::force_capture().to_string().contains("sysinfo");
+        if is_excused {
+            GRANTS_LEFT.set(left);
+        }
         // SAFETY: as the caller promises.
-        if left == Some(0) { std::ptr::null_mut() } else { unsafe { System.alloc(layout) } }
+        if left == Some(0) && !is_excused { std::ptr::null_mut() } else { unsafe { System.alloc(layout) } }
     }
 
     unsafe fn dealloc(&self, memory: *mut u8, layout: Layout) {
