@@ -1,6 +1,7 @@
 """Triton's features that pass through a backend: versions, warm-up, ensembles, the cache, shared memory."""
 
 import os
+import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -97,8 +98,19 @@ def shared_region(client, size):
     try:
         yield region
     finally:
-        client.raw.unregister_system_shared_memory("region")
+        unregister(client)
         shm.destroy_shared_memory_region(region)
+
+
+def unregister(client):
+    """Triton lets go of a region a moment after it has answered."""
+    deadline = time.monotonic() + 10
+    while True:
+        try:
+            return client.raw.unregister_system_shared_memory("region")
+        except client.api.InferenceServerException as refusal:
+            if "in use" not in refusal.message() or time.monotonic() > deadline:
+                raise
 
 
 def infer_in_region(client, name, x, source, target, room):
