@@ -6,7 +6,7 @@ pub use rustops::graph::nodes::label;
 use rustops::graph::onnx::{Graph, Model};
 use rustops::graph::order::running_order;
 pub use rustops::graph::order::{reads, writes};
-use rustops::graph::{OnnxFile, Rewrite, claim, inline_where_needed, optimize, repair};
+use rustops::graph::{OnnxFile, Rewrite, Target, claim, inline_where_needed, optimize, repair};
 use rustops::{Result, bail, ensure};
 
 /// Puts each node after those that it reads from, and otherwise keeps the file's order.
@@ -48,5 +48,5 @@ pub fn repairs(file: &OnnxFile) -> Option<Rewrite> {
 pub fn rewrites(mut file: OnnxFile) -> Vec<Rewrite> {
     inline_where_needed(&mut file.model);
     let prepared = claim(&mut file.model).and_then(|_| file.read_external_data());
-    prepared.map(|_| optimize(&mut file.model).rewrites).unwrap_or_default()
+    prepared.map(|_| optimize(&mut file.model, Target::Cpu).rewrites).unwrap_or_default()
 }

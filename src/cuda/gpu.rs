@@ -44,8 +44,8 @@ pub struct Gpu<'a> {
     pub allows_tf32: bool,
     /// Names the node in a fault that is reported after the node has returned.
     label: &'a str,
-    device: &'static Device,
-    stream: sys::CUstream,
+    pub(super) device: &'static Device,
+    pub(super) stream: sys::CUstream,
     /// Present if the stream is a [`Stream`](super::Stream), whose owner collects the faults.
     ours: Option<Arc<StreamState>>,
     faults: RefCell<Faults>,

@@ -25,7 +25,7 @@ pub use claim::{DOMAIN, claim, declaration_of};
 pub use external::ExternalFile;
 pub use file::{OnnxFile, parse};
 pub use guards::add_guards;
-pub use passes::{Optimized, Rewrite, optimize, refuse_private_ops, repair};
+pub use passes::{Optimized, Rewrite, Target, optimize, refuse_private_ops, repair};
 pub use rows::Rows;
 pub use schema::onnx;
 pub use signature::{Extent, Signature, Value};

@@ -8,6 +8,7 @@ mod environment;
 pub mod export;
 mod missing_ops;
 mod options;
+mod prepared;
 mod providers;
 mod runner;
 mod session;

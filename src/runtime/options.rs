@@ -12,6 +12,7 @@ use super::api::call;
 use crate::Result;
 use crate::cpu::available_threads;
 use crate::cuda::Stream;
+use crate::graph::Target;
 use crate::memory::Place;
 
 /// Keys and values, as an execution provider spells them.
@@ -67,9 +68,17 @@ impl SessionOptions {
         self.gpu.as_ref().map_or(Place::Host, |gpu| Place::Gpu(gpu.stream.device()))
     }
 
-    /// Whether our passes for speed apply. They have been measured only beside ORT's own CPU kernels.
+    pub fn target(&self) -> Target {
+        match &self.gpu {
+            None => Target::Cpu,
+            Some(Gpu { tensorrt: None, .. }) => Target::Cuda,
+            Some(_) => Target::TensorRt,
+        }
+    }
+
+    /// Whether our passes for speed apply. OpenVINO has its own.
     pub fn rewrites(&self) -> bool {
-        !self.no_rewriting && self.optimization != Optimization::Off && self.gpu.is_none() && !self.openvino
+        !self.no_rewriting && self.optimization != Optimization::Off && !self.openvino
     }
 
     /// For a session with threads of its own.

@@ -1,5 +1,6 @@
-//! Rewrites that make a graph right, or faster on the CPU. Each leaves alone whatever it does not match in full.
+//! Rewrites that make a graph right, or faster. Each leaves alone whatever it does not match in full.
 
+mod adoptions;
 mod channel_mean;
 mod convolutions;
 mod detr_head;
@@ -7,6 +8,7 @@ mod editor;
 mod folding;
 mod integers;
 mod joined_offsets;
+mod pass;
 mod shapes;
 mod standard_ops;
 mod traced_attention;
@@ -17,6 +19,8 @@ use std::cell::{OnceCell, RefCell};
 
 use editor::Editor;
 use fearless_simd::Level;
+pub use pass::Target;
+use pass::{Context, Pass};
 
 use super::nodes::all_nodes;
 use super::onnx::Model;
@@ -39,7 +43,7 @@ pub struct Optimized {
 }
 
 /// Changes the node at an index, or returns `None` having changed nothing.
-type Pass<'a> = &'a dyn Fn(&mut Editor, usize) -> Option<()>;
+type Change<'a> = &'a dyn Fn(&mut Editor, usize) -> Option<()>;
 
 /// Our private ops take operands that only the passes can prepare, such as packed weights.
 pub fn refuse_private_ops(model: &Model) -> Result<()> {
@@ -54,25 +58,23 @@ pub fn refuse_private_ops(model: &Model) -> Result<()> {
     Ok(())
 }
 
-/// For a CPU session. Our nodes must have been claimed, and none may be private.
-pub fn optimize(model: &mut Model) -> Optimized {
+/// Our nodes must have been claimed, and none may be private.
+pub fn optimize(model: &mut Model, target: Target) -> Optimized {
     let (mut editor, mut rewrites) = (Editor::new(model), Vec::new());
-    let mut run = |editor: &mut Editor, description, pass: Pass| {
-        let nodes = apply(editor, pass);
+    let mut run = |editor: &mut Editor, description, change: Change| {
+        let nodes = apply(editor, change);
         rewrites.extend((!nodes.is_empty()).then_some(Rewrite { description, nodes }));
     };
-    // Passes keep the type and shape of every value, so these stay true.
-    let (types, shapes) = (types::infer(model, &mut |_, _| {}), OnceCell::new());
-    run(&mut editor, "traced deformable attention runs as one op", &|editor, index| {
-        traced_attention::fuse(editor, index, &types, &shapes)
-    });
-    run(&mut editor, "DeformConv runs on our kernel", &standard_ops::adopt_deform_conv);
-    run(&mut editor, "GridSample runs on our kernel", &|editor, index| {
-        standard_ops::adopt_grid_sample(editor, index, &types)
-    });
-    run(&mut editor, "RoiAlign runs on our kernel", &|editor, index| {
-        standard_ops::adopt_roi_align(editor, index, &types)
-    });
+    let context = Context { target, types: types::infer(model, &mut |_, _| {}), shapes: OnceCell::new() };
+    for pass in adoptions::PASSES.iter().filter(|pass| pass.targets.contains(&target)) {
+        run(&mut editor, pass.description, &|editor, index| (pass.apply)(editor, index, &context));
+    }
+    if context.target != Target::Cpu {
+        if !rewrites.is_empty() {
+            store(editor, model);
+        }
+        return Optimized { rewrites, keeps_layout: false };
+    }
 
     let scope = convolutions::Scope::choose(&editor, Level::new());
     run(&mut editor, "Conv runs on our direct and Winograd kernels", &|editor, index| {
@@ -113,7 +115,7 @@ fn store(editor: Editor, model: &mut Model) {
 }
 
 /// Tries a pass at every node, and returns the names of those that it changed.
-fn apply(editor: &mut Editor, pass: Pass) -> Vec<String> {
+fn apply(editor: &mut Editor, pass: Change) -> Vec<String> {
     let mut changed = Vec::new();
     // A node that absorbs its reader moves to a later index, and so is visited again.
     for index in editor.indices() {

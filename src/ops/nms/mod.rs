@@ -26,6 +26,8 @@ pub const OPS: &[Declaration] = &[
     plugins::NVIDIA_STATIC,
 ];
 
+pub const PRIVATE: &[Declaration] = &[];
+
 const BOXES: usize = 0;
 const SCORES: usize = 1;
 

@@ -68,6 +68,8 @@ pub const OPS: &[Declaration] = &[
     },
 ];
 
+pub const PRIVATE: &[Declaration] = &[];
+
 /// Pairs are (height, width).
 #[derive(Clone, Debug)]
 struct RoiAlign {
