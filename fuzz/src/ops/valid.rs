@@ -192,6 +192,21 @@ fn roi_align(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
     let mut map = |level: usize| {
         draw.floats(&[images, channels, rows.div_ceil(1 << level), columns.div_ceil(1 << level)], 1.0)
     };
+    if op == "RoutedRoiAlign" {
+        let maps: Vec<_> = (0..levels).map(map).collect();
+        // Some have no map.
+        let routes: Vec<_> = (0..rois).map(|_| draw.rng.usize(..=levels)).collect();
+        let case = with_flags(case, &["always_widens"], draw)
+            .attribute("spatial_scales", Attribute::Floats([0.5, 0.25, 0.125][..levels].to_vec()))
+            .input(table)
+            .input(draw.ints(&[rois], &routes));
+        return maps.into_iter().fold(case, Case::input);
+    }
+    if op == "StandardRoiAlign" {
+        let indices: Vec<_> = values.iter().step_by(1 + width).map(|&image| image as usize).collect();
+        let case = case.input(map(0)).input(HostTensor::new(&[rois, width], &boxes));
+        return case.input(draw.ints(&[rois], &indices));
+    }
     if op.contains("MultiLevel") {
         let strides = Attribute::Floats([2.0, 4.0, 8.0][..levels].to_vec());
         let case = case.attribute("featmap_strides", strides).input(table);
@@ -205,7 +220,7 @@ fn roi_align(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
     }
 }
 
-fn deform_attention(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+fn deform_attention(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
     let [heads, levels, points] = [3, 3, 5].map(|most| draw.size(1..=most));
     let (mut shapes, mut starts, mut pixels) = (Vec::new(), Vec::new(), 0);
     for _ in 0..levels {
@@ -215,12 +230,19 @@ fn deform_attention(_: &str, Load { images, items }: Load, draw: &mut Draw) -> C
         pixels += map[0] * map[1];
     }
     let value = [images, pixels, heads, draw.side(70)];
-    Case::default()
+    let mut case = Case::default()
         .input(draw.floats(&value, 1.0))
         .input(draw.ints(&[levels, 2], &shapes))
         .input(draw.ints(&[levels], &starts))
         .input(HostTensor::random(&[images, items, heads, levels, points, 2], -0.2..1.2, &mut draw.rng))
-        .input(draw.floats(&[images, items, heads, levels, points], 1.0))
+        .input(draw.floats(&[images, items, heads, levels, points], 1.0));
+    if op != "TracedDeformableAttention" {
+        return case;
+    }
+    case.inputs.drain(1..3);
+    let maps = shapes.chunks(2).flat_map(|map| [images * heads, value[3], map[0], map[1]]);
+    let maps: Vec<_> = maps.map(|size| size as i64).collect();
+    case.int("levels", levels as i64).input(HostTensor::new(&[maps.len()], &maps))
 }
 
 fn resample(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
@@ -271,7 +293,9 @@ fn nms(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
     let (classes, keep, top) = (draw.size(1..=4), draw.side(90), draw.pick(&[1000, 0, 7]));
     let (iou, score) = (draw.pick(&[0.4, 0.0, 1.0]), draw.pick(&[0.1, -1.0, 0.8]));
     let (box_shape, scores) = match op {
-        "NMSRotated" | "NMSMatch" => (vec![images, items, width], vec![images, classes, items]),
+        "NMSRotated" | "NMSMatch" | "StandardNMS" => {
+            (vec![images, items, width], vec![images, classes, items])
+        }
         _ if op.contains("NonMax") => (vec![items, width], vec![items]),
         _ => (vec![images, items, draw.pick(&[1, classes]), width], vec![images, items, classes]),
     };
@@ -300,6 +324,10 @@ fn nms(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
         .input(HostTensor::random(&scores, 0.0..1.0, &mut draw.rng));
     match op {
         "NMSMatch" => case.input(HostTensor::new(&[1], &[iou])).input(HostTensor::new(&[], &[score])),
+        "StandardNMS" => (case.int("center_point_box", draw.flag()))
+            .input(HostTensor::new(&[], &[keep as i64]))
+            .input(HostTensor::new(&[1], &[iou]))
+            .input(draw.one_in(2).then(|| HostTensor::new(&[], &[score]))),
         "EfficientNMS_TRT" if draw.one_in(2) => case.input(draw.floats(&[images, items, 4], 2.0)),
         _ => case,
     }

@@ -9,6 +9,8 @@ mod folding;
 mod integers;
 mod joined_offsets;
 mod pass;
+mod producers;
+mod roi_levels;
 mod shapes;
 mod standard_ops;
 mod traced_attention;
