@@ -33,6 +33,15 @@ struct Head {
         float weight = p.weights[index * p.points + point];
         for (int i = 0; i < N; i++) sums.values[i] += weight * sample.values[i];
     }
+
+    // Adds one level's share of the points, whose locations span its map from 0 to 1.
+    __device__ void add_level(int level, int levels, int height, int width, int first) {
+        int points = p.points / levels;
+        for (int point = level * points; point < (level + 1) * points; point++) {
+            float y = location(point, 0) * height - 0.5f, x = location(point, 1) * width - 0.5f;
+            add(point, first, Bilinear::with_zeros(y, x, height, width));
+        }
+    }
 };
 
 template <typename T, int N, typename Op>
@@ -67,16 +76,32 @@ struct Attention {
             long long height = shapes[2 * level], width = shapes[2 * level + 1], start = starts[level];
             // Each is from 0 to 2^31 - 1 if no higher bit is set.
             if ((height | width | start) >> 31 || start + height * width > sums.pixels) return bad_level.raise(level);
-            int points = sums.points / levels;
-            for (int point = level * points; point < (level + 1) * points; point++) {
-                float y = head.location(point, 0) * (int)height - 0.5f, x = head.location(point, 1) * (int)width - 0.5f;
-                head.add(point, start, Bilinear::with_zeros(y, x, height, width));
-            }
+            head.add_level(level, levels, height, width, start);
         }
     }
 };
 
 KERNEL(deform_attention_levels, Attention) { sum_heads(p); }
+
+constexpr int MOST_LEVELS = 16;
+
+// The host has checked the levels.
+struct Traced {
+    Sums sums;
+    struct {
+        int height, width, first;
+    } table[MOST_LEVELS];
+    int levels;
+
+    template <typename Head>
+    __device__ void add_points(Head& head) const {
+        for (int level = 0; level < levels; level++) {
+            head.add_level(level, levels, table[level].height, table[level].width, table[level].first);
+        }
+    }
+};
+
+KERNEL(deform_attention_traced, Traced) { sum_heads(p); }
 
 // Pairs are (height, width).
 struct Dcnv3 {

@@ -2,37 +2,11 @@
 //
 // The whole GPU lists the scores that pass. Then a block for each problem walks them from the best down, as the
 // CPU does, and stops when the output is full.
-#include "overlap.cuh"
-#include "ranking.cuh"
-
-// Turns a float's bits into a number that falls as the float rises, and back.
-__device__ unsigned flip(unsigned bits) { return bits >> 31 ? bits : bits ^ INT_MAX; }
-
-struct Pick {
-    int index, label;
-    float score;
-};
-
-// A problem's scores are [boxes, classes]. A key is a flipped score above a position that breaks ties.
-struct Keying {
-    int boxes, classes;
-    bool ties_by_class;
-    // The keys of the scores that pass are below this.
-    Key end;
-
-    __device__ Key key(int pair, float score) const {
-        unsigned position = ties_by_class ? pair % classes * boxes + pair / classes : pair;
-        // Adding 0 makes -0 tie with 0.
-        return (Key)flip(__float_as_uint(__fadd_rn(score, 0))) << 32 | position;
-    }
-
-    __device__ Pick pick(Key key) const {
-        int position = (unsigned)key;
-        float score = __uint_as_float(flip(key >> 32));
-        if (ties_by_class) return {position % boxes, position / boxes, score};
-        return {position / classes, position % classes, score};
-    }
-};
+//
+// A few problems that keep many boxes would leave most of the GPU idle, so they start with rounds: the block ranks
+// the next few thousand candidates, the whole GPU compares them, and the block settles which survive. The host cannot
+// know how many rounds are needed, so the block walks whatever the last one leaves.
+#include "picks.cuh"
 
 struct Candidates {
     Floats scores;
@@ -59,59 +33,56 @@ KERNEL(nms_candidates, Candidates) {
     if (key < p.keying.end) p.keys[problem * pairs + first + __popc(passing & ((1u << lane) - 1))] = key;
 }
 
-struct Comparisons {
-    const int* counts;
-    unsigned long long* total;
-    int problems;
+// What the host reads, in one wait.
+struct Totals {
+    unsigned long long rows, comparisons;
 };
 
-// One block adds up the work of problems that may keep every candidate.
+struct Comparisons {
+    int* counts;
+    Totals* totals;
+    unsigned long long most;
+    int problems, capacity;
+};
+
+// One block adds up the problems' work, and takes their candidates away if it is too much.
 KERNEL(nms_count_comparisons, Comparisons) {
     unsigned long long total = 0;
     for (long long problem = threadIdx.x; problem < p.problems; problem += BLOCK) {
-        total += (unsigned long long)p.counts[problem] * p.counts[problem];
+        total += (unsigned long long)p.counts[problem] * min(p.counts[problem], p.capacity);
     }
     total = reduce_block(total, Sum{});
-    if (threadIdx.x == 0) *p.total = total;
+    if (threadIdx.x == 0) p.totals->comparisons = total;
+    if (total <= p.most) return;
+    for (long long problem = threadIdx.x; problem < p.problems; problem += BLOCK) p.counts[problem] = 0;
 }
 
-enum class Coding { AsGiven, Corners, CentreAndSize };
+// As many keys as shared memory has room for.
+constexpr int SHARED_KEYS = 4096;
 
-struct Boxes {
-    // [images, count, classes, width], and null or [anchor_images, count, 4].
-    Floats values, anchors;
-    int count, classes, width, anchor_images;
-    int problems_per_image;
-    Coding coding;
-
-    __device__ Coordinates decode(int problem, Pick pick) const {
-        int image = problem / problems_per_image;
-        int row = (image * count + pick.index) * classes + min(pick.label, classes - 1);
-        Coordinates box = Coordinates::read(values, width, row), anchor = {};
-        if (anchors) anchor = Coordinates::read(anchors, 4, min(image, anchor_images - 1) * count + pick.index);
-        if (coding == Coding::Corners && anchors) {
-            box = box.ordered(), anchor = anchor.ordered();
-            for (int field = 0; field < 4; field++) box.values[field] += anchor.values[field];
-        }
-        for (int axis = 0; axis < 2 && coding == Coding::CentreAndSize; axis++) {
-            float centre = box.values[axis], size = box.values[axis + 2], scale = anchor.values[axis + 2];
-            if (anchors) centre = centre * scale + anchor.values[axis], size = scale * expf(size);
-            box.values[axis] = centre - size / 2, box.values[axis + 2] = centre + size / 2;
-        }
-        return box;
-    }
+// How far a problem has come. `pending` candidates are in the current round.
+struct Progress {
+    Key start;
+    int remaining, allowed, kept, pending;
 };
 
-struct alignas(16) Contender {
-    Outline outline;
-    int label;
+struct Standing {
+    Pick pick;
+    // Counted only if there is a `seen`.
+    int classmates_ahead;
+    // By a box that an earlier round kept.
+    bool is_beaten;
 };
 
-// What each problem keeps: [problems, capacity], best first, and their counts.
-struct Picks {
-    Pick* values;
-    int* counts;
-    int capacity;
+struct Rounds {
+    Progress* progress;
+    // Both [problems, room], best first.
+    Contender* contenders;
+    Standing* standings;
+    // [problems, room / WARP, room]: for each candidate, those of each heat that are ahead and would suppress it.
+    unsigned* rivals;
+    int room, blocks_per_problem;
+    bool is_first, is_last;
 };
 
 struct Suppress {
@@ -131,6 +102,12 @@ struct Suppress {
     // Laid out like the picks.
     Contender* kept;
     Picks picks;
+    Rounds rounds;
+
+    template <typename Overlap>
+    __device__ bool loses(Overlap overlap, const Contender& own, const Contender& leader) const {
+        return (is_class_agnostic || leader.label == own.label) && overlap.iou(own.outline, leader.outline) > bar;
+    }
 };
 
 // What the warps found out about a heat: one candidate for each lane. Bit l is about the candidate of lane l.
@@ -184,9 +161,7 @@ __device__ int walk(const Suppress& p, Overlap overlap, const Key* keys, int cou
             __syncthreads();
         }
         Contender own = staged[first % STAGED + lane];
-        auto loses_to = [&](Contender other) {
-            return (p.is_class_agnostic || other.label == own.label) && overlap.iou(own.outline, other.outline) > p.bar;
-        };
+        auto loses_to = [&](Contender other) { return p.loses(overlap, own, other); };
         bool is_beaten = false;
         for (int place = warp; place < kept; place += WARP) {
             is_beaten |= loses_to(p.kept[blockIdx.x * p.picks.capacity + place]);
@@ -204,20 +179,127 @@ __device__ int walk(const Suppress& p, Overlap overlap, const Key* keys, int cou
     return kept;
 }
 
+// Enters sorted keys for the next round.
+template <typename Overlap>
+__device__ void enter_round(const Suppress& p, Overlap overlap, const Key* keys, int count) {
+    for (int index = threadIdx.x; index < count; index += RANKERS) {
+        Pick pick = p.keying.pick(keys[index]);
+        int entry = blockIdx.x * p.rounds.room + index;
+        p.rounds.contenders[entry] = {overlap.outline(p.boxes.decode(blockIdx.x, pick)), pick.label};
+        p.rounds.standings[entry] = {pick, p.seen ? p.seen[blockIdx.x * p.keying.classes + pick.label] : 0, false};
+    }
+}
+
+// A warp at a time compares one heat of the round with a heat's worth of the boxes ahead of it.
+template <typename Overlap>
+__device__ void compare_round(const Suppress& p, Overlap overlap) {
+    const Rounds& rounds = p.rounds;
+    int problem = blockIdx.x / rounds.blocks_per_problem, threads = rounds.blocks_per_problem * BLOCK;
+    int count = rounds.progress[problem].pending, kept = rounds.progress[problem].kept;
+    int heats = (count + WARP - 1) / WARP, kept_heats = (kept + WARP - 1) / WARP;
+    const Contender* contenders = rounds.contenders + problem * rounds.room;
+    for (int tile = thread_index() % threads / WARP; tile < heats * (kept_heats + heats); tile += threads / WARP) {
+        bool are_kept = tile / heats < kept_heats;
+        int index = tile % heats * WARP + threadIdx.x % WARP, heat = tile / heats - (are_kept ? 0 : kept_heats);
+        if (index >= count || (!are_kept && heat * WARP > index)) continue;
+        const Contender* leaders = (are_kept ? p.kept + problem * p.picks.capacity : contenders) + heat * WARP;
+        Contender own = contenders[index];
+        unsigned rivals = 0;
+        int classmates = 0, ahead = min((are_kept ? kept : index) - heat * WARP, WARP);
+        for (int place = 0; place < ahead; place++) {
+            Contender leader = leaders[place];
+            rivals |= (unsigned)p.loses(overlap, own, leader) << place;
+            classmates += leader.label == own.label;
+        }
+        Standing& standing = rounds.standings[problem * rounds.room + index];
+        if (are_kept) {
+            if (rivals) standing.is_beaten = true;
+            continue;
+        }
+        rounds.rivals[(problem * (rounds.room / WARP) + heat) * rounds.room + index] = rivals;
+        if (p.seen && classmates) atomicAdd(&standing.classmates_ahead, classmates);
+    }
+}
+
+// Whether each thread's candidate survives those of the threads before it. `rivals` has its word for warp w at
+// w * stride, and `alive` gets a word for each warp.
+//
+// All candidates answer to a guess at who survives, until it stops changing. Each pass puts at least one more warp
+// right, and chains of suppression are short, so a few passes do.
+__device__ bool survives(bool is_running, const unsigned* rivals, int stride, unsigned* alive) {
+    int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
+    unsigned of_warp[WARP], mates = is_running ? rivals[warp * stride] : 0, guess = 0;
+#pragma unroll
+    for (int other = 0; other < WARP; other++) of_warp[other] = is_running && other < warp ? rivals[other * stride] : 0;
+    for (bool has_changed = true; has_changed;) {
+        if (lane == 0) alive[warp] = guess;
+        __syncthreads();
+        unsigned beaten = 0, before = guess, last;
+#pragma unroll
+        for (int other = 0; other < WARP; other++) beaten |= of_warp[other] & alive[other];
+        do {
+            last = guess;
+            guess = __ballot_sync(ALL_LANES, is_running && !beaten && !(mates & last));
+        } while (guess != last);
+        has_changed = __syncthreads_or(guess != before);
+    }
+    return guess >> lane & 1;
+}
+
+// Appends the survivors of a round of `count` to the `kept` boxes, and returns the new number kept.
+__device__ int settle_round(const Suppress& p, int count, int kept) {
+    __shared__ unsigned alive[SHARED_KEYS / WARP];
+    int room = p.rounds.room;
+    for (int first = 0; first < count && kept < p.picks.capacity; first += RANKERS) {
+        int index = first + threadIdx.x, entry = blockIdx.x * room + index, settled = first / WARP;
+        const unsigned* rivals = p.rounds.rivals + blockIdx.x * (room / WARP) * room + index;
+        unsigned beaten = index >= count;
+        if (!beaten) {
+            Standing standing = p.rounds.standings[entry];
+            if (p.seen) atomicAdd(&p.seen[blockIdx.x * p.keying.classes + standing.pick.label], 1);
+            beaten = standing.is_beaten || standing.classmates_ahead >= p.per_class;
+        }
+        if (!beaten) {
+#pragma unroll 16
+            for (int heat = 0; heat < settled; heat++) beaten |= rivals[heat * room] & alive[heat];
+        }
+        bool is_alive = survives(!beaten, rivals + settled * room, room, alive + settled);
+        int place = kept + running_sum(is_alive) - 1;
+        if (is_alive && place < p.picks.capacity) {
+            p.kept[blockIdx.x * p.picks.capacity + place] = p.rounds.contenders[entry];
+            p.picks.values[blockIdx.x * p.picks.capacity + place] = p.rounds.standings[entry].pick;
+        }
+        kept = min(kept + __syncthreads_count(is_alive), p.picks.capacity);
+    }
+    return kept;
+}
+
+// Settles the round before, if there was one. Then it starts the next, or walks to the end.
 template <typename Overlap>
 __device__ void suppress(const Suppress& p, Overlap overlap) {
-    // As many keys as shared memory has room for.
-    constexpr int SHARED_KEYS = 4096;
     // Detectors put a handful of candidates on each object, so the first batch usually fills the output.
     constexpr int CANDIDATES_PER_PICK = 16, GROWTH = 4;
     __shared__ Key small_batch[SHARED_KEYS];
+    const Rounds& rounds = p.rounds;
+    int kept = 0;
+    if (!rounds.is_first) kept = settle_round(p, rounds.progress[blockIdx.x].pending, rounds.progress[blockIdx.x].kept);
     int start = blockIdx.x * p.keying.boxes * p.keying.classes, total = p.key_counts[blockIdx.x];
-    Ranking ranking = {p.keys + start, total, total, 0, p.keying.end};
+    Progress progress = rounds.is_first ? Progress{0, total, min(total, p.per_problem)} : rounds.progress[blockIdx.x];
+    Ranking ranking = {p.keys + start, total, progress.remaining, progress.start, p.keying.end};
+    int allowed = progress.allowed;
+    if (!rounds.is_last) {
+        bool goes_on = allowed > 0 && kept < p.picks.capacity;
+        int count = goes_on ? min(ranking.next(small_batch, rounds.room, rounds.room / 8), allowed) : 0;
+        enter_round(p, overlap, small_batch, count);
+        // Others may still be reading the progress.
+        __syncthreads();
+        if (threadIdx.x == 0) rounds.progress[blockIdx.x] = {ranking.start, ranking.remaining, allowed - count, kept, count};
+        return;
+    }
     int room = min(p.picks.capacity, SHARED_KEYS / CANDIDATES_PER_PICK) * CANDIDATES_PER_PICK;
-    int kept = 0, allowed = min(total, p.per_problem);
     while (allowed > 0 && kept < p.picks.capacity) {
         Key* batch = min(room, ranking.remaining) <= SHARED_KEYS ? small_batch : p.batches + start;
-        int count = min(ranking.next(batch, room), allowed);
+        int count = min(ranking.next(batch, room, room / 2), allowed);
         kept = walk(p, overlap, batch, count, kept);
         allowed -= count;
         room = min(room, INT_MAX / GROWTH) * GROWTH;
@@ -228,6 +310,10 @@ __device__ void suppress(const Suppress& p, Overlap overlap) {
 KERNEL_OF(RANKERS, nms_upright, Suppress) { suppress(p, p.upright); }
 
 KERNEL_OF(RANKERS, nms_rotated, Suppress) { suppress(p, Rotated{}); }
+
+KERNEL(nms_compare_upright, Suppress) { compare_round(p, p.upright); }
+
+KERNEL(nms_compare_rotated, Suppress) { compare_round(p, Rotated{}); }
 
 // The outputs that a plugin does not have are null.
 struct Pad {
@@ -267,8 +353,9 @@ KERNEL(nms_pad, Pad) {
 struct List {
     Picks picks;
     int problems, problems_per_image;
-    // The row at which each problem starts, and then the total.
+    // The row at which each problem starts.
     int* starts;
+    Totals* totals;
     long long* rows;
 };
 
@@ -283,7 +370,7 @@ KERNEL_OF(RANKERS, nms_count_rows, List) {
         p.starts[problem] = start;
         start += p.picks.counts[problem];
     }
-    if (threadIdx.x == RANKERS - 1) p.starts[p.problems] = start;
+    if (threadIdx.x == RANKERS - 1) p.totals->rows = start;
 }
 
 // A block for each problem writes its rows: image, class, box.

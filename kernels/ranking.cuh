@@ -47,10 +47,10 @@ struct Ranking {
     // The keys that are still to come are from `start` up to `end`.
     Key start, end;
 
-    // Sorts the next keys into `batch`, and returns how many: at least half of `room`, or all that remain.
-    __device__ int next(Key* batch, int room) {
+    // Sorts the next keys into `batch`, and returns how many: within `slack` of `room`, or all that remain.
+    __device__ int next(Key* batch, int room, int slack) {
         __shared__ int taken;
-        Key bound = remaining <= room ? end : find_bound(room);
+        Key bound = remaining <= room ? end : find_bound(room, slack);
         if (threadIdx.x == 0) taken = 0;
         __syncthreads();
         for (unsigned index = threadIdx.x; index < total; index += RANKERS) {
@@ -67,10 +67,10 @@ struct Ranking {
 
 private:
     // Takes whole bins of a histogram while they fit. If that is too few, it looks inside the next bin.
-    __device__ Key find_bound(int room) const {
+    __device__ Key find_bound(int room, int slack) const {
         __shared__ int bins[RANKERS];
         Key low = start, high = end;
-        for (int below = 0; below < room - room / 2;) {
+        for (int below = 0; below < room - slack;) {
             int shift = 64 - __clzll((high - low - 1) / RANKERS);
             __syncthreads();
             bins[threadIdx.x] = 0;

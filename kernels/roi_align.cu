@@ -21,26 +21,40 @@ struct Level {
 
 struct Pooling {
     Floats rois, offset, output;
+    // Each RoI's image and level, where they are inputs of their own.
+    Ints image_indices, routes;
     Level levels[MAX_LEVELS];
     Fault bad_image, crowded_bin, too_many_points;
     // What roi_align_count found. Null if the sampling ratio is fixed, since then the host has counted.
     int* is_refused;
     double most_points;
-    int level_count, roi_count, images, channels;
+    int level_count, roi_count, roi_len, images, channels;
     int bins[2];
     int sampling_ratio;
     // `turn` multiplies the angles, and is 0 for upright RoIs.
     float turn, finest_scale, growth, gamma;
-    bool aligned, takes_max;
+    bool aligned, widens, takes_max;
 };
 
-// Here and below, `roi` comes without its image index.
+// Here and below, a RoI comes without its image index.
+__device__ Floats roi_at(const Pooling& p, long long index) { return p.rois + index * p.roi_len + !p.image_indices; }
+
+// Negative for NaN.
+__device__ long long image_of(const Pooling& p, int index) {
+    if (p.image_indices) return p.image_indices[index];
+    float image = p.rois[index * p.roi_len];
+    return image > -1 ? __float2int_rz(image) : -1;
+}
+
 __device__ float side(const Pooling& p, Floats roi, int axis) {
     return p.turn != 0 ? roi[3 - axis] : roi[3 - axis] - roi[1 - axis];
 }
 
-__device__ int level_of(const Pooling& p, Floats roi) {
+// Negative for a RoI that has no map.
+__device__ int level_of(const Pooling& p, long long index) {
+    if (p.routes) return p.routes[index] >= 0 && p.routes[index] < p.level_count ? p.routes[index] : -1;
     if (p.level_count == 1) return 0;
+    Floats roi = roi_at(p, index);
     float level = log2f(sqrtf(side(p, roi, 0) * side(p, roi, 1)) / p.finest_scale + 1e-6f);
     return (int)fminf(fmaxf(level, 0), p.level_count - 1);
 }
@@ -53,7 +67,7 @@ struct Span {
 __device__ Span span_of(const Pooling& p, Floats roi, float scale, int axis) {
     // Rounded as on the CPU, because the number of samples is a step function of the size.
     auto place = [&](float coordinate) { return __fmul_rn(coordinate, scale) - (p.aligned ? 0.5f : 0); };
-    auto widen = [&](float size) { return p.aligned ? size : fmaxf(size, 1); };
+    auto widen = [&](float size) { return p.widens ? fmaxf(size, 1) : size; };
     float grown = __fmul_rn(side(p, roi, axis), p.growth);
     if (p.turn != 0) {
         float size = widen(grown * scale);
@@ -102,8 +116,10 @@ KERNEL(roi_align_count, Pooling) {
     double points = 0;
     bool is_crowded = false;
     for (long long index = threadIdx.x; index < p.roi_count; index += BLOCK) {
-        Floats roi = p.rois + index * (p.turn != 0 ? 6 : 5) + 1;
-        const Level& level = p.levels[level_of(p, roi)];
+        int number = level_of(p, index);
+        if (number < 0) continue;
+        Floats roi = roi_at(p, index);
+        const Level& level = p.levels[number];
         float sine = 0, cosine = 1, in_bin = 1, in_roi = 1;
         if (p.turn != 0) sincosf(roi[4] * p.turn, &sine, &cosine);
         for (int axis = 0; axis < 2; axis++) {
@@ -128,15 +144,17 @@ KERNEL(roi_align_pool, Pooling) {
     int bins = p.bins[0] * p.bins[1];
     ChannelRun run = ChannelRun::of_thread(p.roi_count, p.channels, bins);
     if (run.channels == 0) return;
-    Floats roi = p.rois + run.entry * (p.turn != 0 ? 6 : 5) + 1;
+    Floats roi = roi_at(p, run.entry);
     Floats output = p.output + (run.entry * p.channels + run.channel) * bins + run.point;
-    float image = roi[-1];
-    if (!(image > -1 && __float2int_rz(image) < p.images)) {
+    long long image = image_of(p, run.entry);
+    int number = level_of(p, run.entry);
+    if (number < 0 || image < 0 || image >= p.images) {
         for (int channel = 0; channel < run.channels; channel++) output.set(channel * bins, 0);
-        return p.bad_image.raise(run.entry);
+        if (number >= 0) p.bad_image.raise(run.entry);
+        return;
     }
 
-    const Level& level = p.levels[level_of(p, roi)];
+    const Level& level = p.levels[number];
     Span tall = span_of(p, roi, level.scale, 0), wide = span_of(p, roi, level.scale, 1);
     float sine = 0, cosine = 1;
     if (p.turn != 0) sincosf(roi[4] * p.turn, &sine, &cosine);

@@ -6,8 +6,9 @@ mod common;
 
 use batches::assert_images_run_alone;
 use cases::{expected, input, with_input};
-use common::{Expected, assert_outputs, assert_outputs_by_device, assert_refused, seeded};
+use common::{Expected, assert_outputs, assert_outputs_by_device, assert_refused, seeded, simulator, stream};
 use proptest::prelude::*;
+use rustops::ops::find;
 use rustops::ops::standalone::Case;
 use rustops::tensor::HostTensor;
 
@@ -86,10 +87,21 @@ fn many_keys_and_deep_heads_work() {
     assert_follows_formula(&random_case([1, 20, 300], [150, 140], Some(&[20, 300]), 0));
 }
 
-/// More scores than the simulated GPU's cache holds.
+/// A GPU takes 16,384 rows at a time: half a head of the first, and two heads of the second.
 #[test]
 fn long_heads_are_cut_into_chunks() {
-    assert_follows_formula(&random_case([2, 270, 130], [3, 3], Some(&[2, 270, 130]), 7));
+    for sizes in [[2, 16_385, 2], [3, 5500, 2]] {
+        let case = random_case(sizes, [1, 1], Some(&sizes), 7);
+        assert_outputs(OP, &case, &reference(&case), TOLERANCE);
+    }
+}
+
+#[test]
+fn on_the_simulator_a_small_cache_does_not_cut_short_heads_apart() {
+    let (case, op) = (random_case([8, 100, 100], [2, 2], None, 0), find("mmdeploy", OP).unwrap());
+    simulator().take_activity();
+    case.run_cuda(op, &*case.build(op).unwrap(), &stream()).unwrap();
+    assert_eq!(simulator().take_activity().launches, 1);
 }
 
 #[test]

@@ -316,6 +316,14 @@ fn large_images_are_ranked_exactly() {
     }
 }
 
+/// A GPU takes two rounds over these, and each class reaches `topk` in the second.
+#[test]
+fn thousands_of_survivors_are_kept_in_order() {
+    let scene = Scene { images: 1, boxes: 500, classes: 10, objects: 20, ..CROWD };
+    let case = Head { scene, topk: 470, keep: 4000, iou: 0.7, score: 0.0, ..PLAIN }.case(4);
+    assert_outputs(UPRIGHT, &case, &mmdeploy_reference(&case), 0.0);
+}
+
 #[test]
 fn wild_scores_rank_as_numbers_do_and_wild_boxes_leave_the_outputs_whole() {
     let rng = &mut fastrand::Rng::with_seed(3);

@@ -14,6 +14,7 @@ use sampling::{input, input_mut, tabulate, with_wild_input};
 
 const MMCV: &str = "MMCVMultiScaleDeformableAttention";
 const NVIDIA: &str = "MultiscaleDeformableAttnPlugin_TRT";
+const TRACED: &str = "TracedDeformableAttention";
 const DCNV3: &str = "TRTDCNv3";
 
 /// The planes of a [images, pixels, channels] tensor, for each image and channel in turn.
@@ -95,8 +96,29 @@ impl Attention {
             (0..self.maps.len() * points).map(term).sum()
         });
         let merged = Expected { shape: vec![images, queries, heads * channels], ..expected.clone() };
-        assert_outputs(MMCV, case, &[merged], 1e-5);
+        assert_outputs(MMCV, case, std::slice::from_ref(&merged), 1e-5);
         assert_outputs(NVIDIA, case, &[expected], 1e-5);
+        if !self.maps.is_empty() {
+            assert_outputs(TRACED, &self.traced(case), &[merged], 1e-5);
+        }
+    }
+
+    /// The same case for the op whose levels lie end to end.
+    fn traced(&self, case: &Case) -> Case {
+        let (value, levels) = (input(case, 0), self.maps.len());
+        let (pixels, size) = (value.shape()[1], self.heads * self.channels * value.dtype().size());
+        let is_owned = |pixel: usize| (1..levels).all(|level| pixel + 1 != self.start(level));
+        let owned = (0..self.images * pixels).filter(|index| is_owned(index % pixels));
+        let bytes: Vec<_> = owned.flat_map(|index| &value.bytes()[index * size..][..size]).copied().collect();
+        let shape = [self.images, pixels + 1 - levels, self.heads, self.channels];
+        let maps =
+            self.maps.iter().flat_map(|&[height, width]| [shape[0] * shape[2], shape[3], height, width]);
+        Case::default()
+            .int("levels", levels as i64)
+            .input(HostTensor::from_bytes(value.dtype(), &shape, &bytes))
+            .input(input(case, 3).clone())
+            .input(input(case, 4).clone())
+            .input(HostTensor::new(&[4 * levels], &maps.map(|size| size as i64).collect::<Vec<_>>()))
     }
 }
 
@@ -270,4 +292,13 @@ fn bad_shapes_and_attributes_are_named() {
     assert_refused(DCNV3, &DCN.case().int("remove_center", 1), &["mask [1, 6, 7, 18]"]);
     assert_refused(DCNV3, &DCN.case().int("remove_center", 1).int("kernel_w", 5), &["square kernel"]);
     assert_refused(DCNV3, &DCN.case().int("dilation_h", 9), &["smaller than the kernel"]);
+}
+
+#[test]
+fn traced_levels_must_lie_in_the_value() {
+    for (place, size, level) in [(2, -4, "level 0"), (7, 4, "level 1"), (6, i64::MAX, "level 1")] {
+        let mut case = attention().traced(&attention().case());
+        input_mut(&mut case, 3).values_mut::<i64>()[place] = size;
+        assert_refused(TRACED, &case, &[level, "30 pixels"]);
+    }
 }

@@ -8,7 +8,7 @@ use std::f32::consts::{FRAC_PI_2, FRAC_PI_4, PI};
 
 use boxes::{CROWD, Scene, floats, greedy, ranked, rotated_iou, scenes, upright_iou};
 use cases::{assert_follows, attribute, expected, input, with_input};
-use common::{Expected, assert_outputs, assert_refused, make_wild, run_everywhere, seeded};
+use common::{Expected, assert_outputs, assert_refused, make_wild, run_everywhere, seeded, simulator};
 use proptest::prelude::*;
 use rustops::ops::find;
 use rustops::ops::standalone::Case;
@@ -17,6 +17,7 @@ use rustops::tensor::{DType, HostTensor};
 const ROTATED: &str = "NMSRotated";
 const MATCH: &str = "NMSMatch";
 const PLAIN: &str = "NonMaxSuppression";
+const STANDARD: &str = "StandardNMS";
 const SOFT: &str = "SoftNonMaxSuppression";
 
 fn class_major(scene: &Scene, width: usize) -> Case {
@@ -30,6 +31,11 @@ fn rotated_case(scene: &Scene, iou: f32, score: f32) -> Case {
 
 fn match_case(scene: &Scene, iou: f32, score: f32) -> Case {
     class_major(scene, 4).input(floats(&[1], &[iou])).input(floats(&[], &[score]))
+}
+
+fn standard_case(scene: &Scene, keep: i64, iou: f32, score: Option<f32>) -> Case {
+    let case = class_major(scene, 4).int("center_point_box", 0).input(HostTensor::new(&[1], &[keep]));
+    case.input(floats(&[], &[iou])).input(score.map(|score| floats(&[1], &[score])))
 }
 
 /// Serves both the plain op and the soft one.
@@ -65,6 +71,22 @@ fn rotated_reference(case: &Case) -> Vec<Expected> {
     rows_by_class(case, |boxes, scores| {
         let candidates = ranked((0..scores.len()).filter(|&i| scores[i] > least), |i| scores[i]);
         greedy(candidates, |a, b| rotated_iou(boxes[a], boxes[b]) > iou).into_iter().map(|i| [i]).collect()
+    })
+}
+
+fn standard_reference(case: &Case) -> Vec<Expected> {
+    let (keep, iou) = (input(case, 2).values[0] as usize, input(case, 3).values[0]);
+    let least = case.inputs[4].as_ref().map(|least| least.to_f64()[0]);
+    let corners = |b: &[f64]| match attribute(case, "center_point_box") {
+        0.0 => [b[0].min(b[2]), b[1].min(b[3]), b[0].max(b[2]), b[1].max(b[3])],
+        _ => [b[0] - b[2] / 2.0, b[1] - b[3] / 2.0, b[0] + b[2] / 2.0, b[1] + b[3] / 2.0],
+    };
+    rows_by_class(case, |boxes, scores| {
+        let boxes: Vec<_> = boxes.iter().map(|values| corners(values)).collect();
+        let passing = (0..scores.len()).filter(|&i| least.is_none_or(|least| scores[i] > least));
+        let kept =
+            greedy(ranked(passing, |i| scores[i]), |a, b| upright_iou(&boxes[a], &boxes[b], 0.0) > iou);
+        kept.into_iter().take(keep).map(|i| [i]).collect()
     })
 }
 
@@ -158,6 +180,18 @@ proptest! {
     }
 
     #[test]
+    fn standard_follows_its_definition(
+        scene in scenes(), keep in prop_oneof![-1..9i64, Just(i64::MAX)], iou in 0.0..0.9f32,
+        score in prop::option::of(0..8), centred in 0..2i64,
+    ) {
+        let mut case = standard_case(&scene, keep, iou, score.map(|score| score as f32 / 8.0));
+        let corners = case.inputs[0].as_mut().unwrap().values_mut::<f32>();
+        corners.chunks_mut(4).step_by(3).for_each(|corners| corners.swap(0, 2));
+        let case = case.int("center_point_box", centred);
+        assert_outputs(STANDARD, &case, &standard_reference(&case), 0.0);
+    }
+
+    #[test]
     fn match_follows_its_definition(scene in scenes(), iou in 0.0..0.9f32, score in 0..8) {
         assert_follows(MATCH, &match_case(&scene, iou, score as f32 / 8.0), match_reference, 0.0);
     }
@@ -177,6 +211,70 @@ proptest! {
         for [a, b] in pairs {
             assert_iou(a, b, rotated_iou(&a.map(f64::from), &b.map(f64::from)) as f32);
         }
+    }
+}
+
+/// From 512 boxes on, of which 256 may be kept, the whole GPU compares them.
+#[test]
+fn many_survivors_are_kept_in_order() {
+    // The output has room to spare; fills in the round; and is still short when the round is over.
+    for (images, boxes, keep, iou) in [(2, 700, 700, 0.8), (1, 1500, 1100, 0.9), (1, 2400, 256, 0.55)] {
+        let scene = Scene { images, boxes, classes: images, levels: 300, objects: 30, seed: 3 };
+        let case = standard_case(&scene, keep, iou, Some(0.01));
+        assert_outputs(STANDARD, &case, &standard_reference(&case), 0.0);
+    }
+    let case = rotated_case(&Scene { images: 1, boxes: 530, classes: 2, ..CROWD }, 0.6, 0.1);
+    assert_outputs(ROTATED, &case, &rotated_reference(&case), 0.0);
+}
+
+/// Each box suppresses only the next, so whether the last survives depends on all the others.
+#[test]
+fn a_long_chain_of_suppression_keeps_every_other_box() {
+    let chain: Vec<_> = (0..1100).map(|step| [step as f32, 0.0, 1.5, 1.0, 0.0]).collect();
+    // The first stands apart, so that a survivor is at the end of each warp.
+    let boxes = [&[[-9.0, 0.0, 1.0, 1.0, 0.0]], &chain[..]].concat();
+    let kept: Vec<_> =
+        [0].into_iter().chain((1..boxes.len()).step_by(2)).flat_map(|index| [0, 0, index]).collect();
+    assert_outputs(ROTATED, &in_order(&boxes, 0.1), &rows(3, &kept), 0.0);
+}
+
+#[test]
+fn standard_has_the_defaults_and_the_range_that_onnx_gives_it() {
+    let mut case = standard_case(&CROWD, 5, 0.0, None);
+    case.inputs[1].as_mut().unwrap().values_mut::<f32>()[..CROWD.boxes].fill(f32::NEG_INFINITY);
+    let expected = standard_reference(&case);
+    assert_outputs(STANDARD, &with_input(case.clone(), 4, floats(&[0], &[])), &expected, 0.0);
+    case.inputs.truncate(3);
+    assert_outputs(STANDARD, &case, &expected, 0.0);
+    assert_outputs(STANDARD, &class_major(&CROWD, 4), &rows(3, &[]), 0.0);
+    for iou in [-0.1, 1.1, f32::NAN] {
+        assert_refused(
+            STANDARD,
+            &standard_case(&CROWD, 5, iou, None),
+            &["iou_threshold must be from 0 to 1"],
+        );
+    }
+    assert_refused(STANDARD, &case.int("center_point_box", 2), &["'center_point_box'"]);
+}
+
+#[test]
+fn standard_counts_only_the_boxes_that_it_may_keep_against_the_limit() {
+    let scene = Scene { images: 1, boxes: 140_000, classes: 1, ..CROWD };
+    assert_refused(STANDARD, &standard_case(&scene, 130_000, 0.5, None), &["18200000000 box comparisons"]);
+    let case = standard_case(&scene, 1, 0.0, None);
+    assert_outputs(STANDARD, &case, &standard_reference(&case), 0.0);
+}
+
+#[test]
+fn on_the_simulator_a_list_takes_one_wait() {
+    let op = rustops::ops::private_registry().find(|op| op.name == STANDARD).unwrap();
+    // The second has so many boxes that the comparisons are counted too.
+    for scene in [CROWD, Scene { images: 1, boxes: 140_000, classes: 1, ..CROWD }] {
+        let (case, stream) = (standard_case(&scene, i64::MAX, 0.5, Some(0.999)), common::stream());
+        let uploaded = rustops::ops::Uploaded::new(&case, op, &stream).unwrap();
+        simulator().take_activity();
+        uploaded.queue(&*case.build(op).unwrap(), false).unwrap();
+        assert_eq!(simulator().take_activity().stream_waits, 1);
     }
 }
 

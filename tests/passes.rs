@@ -88,14 +88,20 @@ fn nodes_that_were_never_read_stay() {
 }
 
 #[test]
-fn added_nodes_come_before_their_reader() {
-    let mut model = model(vec![node("RoiAlign", &["x", "x", "x"], "a"), node("Neg", &["a"], "y")]);
-    optimize(&mut model, Target::Cpu);
-    assert_eq!(ops(&model), ["Cast", "Reshape", "Concat", "MMCVRoiAlign", "Neg"]);
+fn cuda_takes_over_f16_too_and_tensorrt_nothing() {
+    let half = node("Cast", &["x"], "half").with_int("to", DType::F16 as i64);
+    for (standard, ours) in [("GridSample", "grid_sampler"), ("RoiAlign", "StandardRoiAlign")] {
+        let inputs = &["half", "half", "x"][..if standard == "RoiAlign" { 3 } else { 2 }];
+        for (target, op) in [(Target::Cpu, standard), (Target::Cuda, ours), (Target::TensorRt, standard)] {
+            let mut model = model(vec![half.clone(), node(standard, inputs, "y")]);
+            optimize(&mut model, target);
+            assert_eq!(ops(&model), ["Cast", op]);
+        }
+    }
 }
 
 #[test]
-fn no_node_is_added_for_an_input_that_has_no_name() {
+fn a_node_stays_if_an_input_has_no_name() {
     let mut model = model(vec![node("RoiAlign", &["x", "", "x"], "y")]);
     optimize(&mut model, Target::Cpu);
     assert_eq!(ops(&model), ["RoiAlign"]);
@@ -123,7 +129,8 @@ fn a_sampler_moves_only_if_it_is_certain_to_be_f32() {
 #[test]
 fn malformed_graphs_keep_their_output() {
     const OPS: &str = "Add BatchNormalization Clip Concat Conv ConvTranspose DeformConv Gather GridSample Identity \
-        MMCVDeformConv2d MMCVModulatedDeformConv2d Mul Relu Reshape RoiAlign Shape Sigmoid Slice Split Transpose";
+        MMCVDeformConv2d MMCVModulatedDeformConv2d Mul NonMaxSuppression Relu Reshape RoiAlign ScatterND Shape \
+        Sigmoid Slice Split Transpose";
     let (names, values) = (OPS.split(' ').collect::<Vec<_>>(), ["a", "b", "c", "y", "x", "weight", ""]);
     let mut rng = fastrand::Rng::with_seed(7);
     for _ in 0..3000 {

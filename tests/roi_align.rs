@@ -18,6 +18,8 @@ const ROTATED: &str = "MMCVRoIAlignRotated";
 const PYRAMID: &str = "MMCVMultiLevelRoiAlign";
 const ROTATED_PYRAMID: &str = "MMCVMultiLevelRotatedRoiAlign";
 const DEFORMABLE: &str = "MMCVDeformRoIPool";
+const STANDARD: &str = "StandardRoiAlign";
+const ROUTED: &str = "RoutedRoiAlign";
 const ALL: [&str; 5] = [UPRIGHT, ROTATED, PYRAMID, ROTATED_PYRAMID, DEFORMABLE];
 
 const FINEST_SCALE: f64 = 6.0;
@@ -136,6 +138,11 @@ impl Layer {
     }
 
     fn reference(&self, case: &Case) -> Expected {
+        self.routed_reference(case, None)
+    }
+
+    /// `routes` has each RoI's level, unless its size decides that.
+    fn routed_reference(&self, case: &Case, routes: Option<&[i64]>) -> Expected {
         let (rois_port, maps) = self.ports();
         let (count, rois) = (input(case, rois_port).shape()[0], input(case, rois_port).to_f64());
         let maps: Vec<_> = maps.map(|port| input(case, port).to_f64()).collect();
@@ -153,6 +160,10 @@ impl Layer {
             };
             let level = (((size[0] * size[1]).sqrt() / FINEST_SCALE + 1e-6).log2().floor() as usize)
                 .min(maps.len() - 1);
+            let level = routes.map_or(level, |routes| routes[k] as usize);
+            if level >= maps.len() {
+                return 0.0;
+            }
             let stride = f64::from(2 << level);
             let centre = centre.map(|value| value / stride - if aligned { 0.5 } else { 0.0 });
             let [down, across] = [0, 1].map(|axis| {
@@ -194,6 +205,30 @@ proptest! {
     #[test]
     fn every_op_matches_the_formula(layer in layers()) {
         layer.check(&layer.case());
+    }
+
+    #[test]
+    fn the_standard_form_takes_the_images_apart(layer in layers()) {
+        let layer = Layer { op: UPRIGHT, ..layer };
+        let mut case = layer.case();
+        let (expected, rois) = (layer.reference(&case), input(&case, 1).values::<f32>().to_vec());
+        let images: Vec<_> = rois.chunks(5).map(|roi| roi[0] as i64).collect();
+        let corners: Vec<_> = rois.chunks(5).flat_map(|roi| &roi[1..]).copied().collect();
+        case.inputs[1] = Some(HostTensor::new(&[layer.rois, 4], &corners));
+        assert_outputs(STANDARD, &case.input(HostTensor::new(&[layer.rois], &images)), &[expected], 2e-5);
+    }
+
+    #[test]
+    fn a_routed_roi_is_pooled_on_its_level_or_not_at_all(
+        layer in layers(), routes in prop::collection::vec(prop_oneof![4 => -1..4i64, 1 => Just(1 << 32)], 7),
+    ) {
+        let op = if layer.is_rotated() { ROTATED_PYRAMID } else { PYRAMID };
+        let (layer, routes) = (Layer { op, factor: 1.0, ..layer }, &routes[..layer.rois]);
+        let mut case = layer.case().int("rotated", layer.is_rotated().into());
+        let expected = layer.routed_reference(&case, Some(routes));
+        case.inputs.insert(1, Some(HostTensor::new(&[layer.rois], routes)));
+        let scales = Attribute::Floats([0.5, 0.25, 0.125][..layer.levels].to_vec());
+        assert_outputs(ROUTED, &case.attribute("spatial_scales", scales), &[expected], 2e-5);
     }
 
     #[test]
@@ -405,4 +440,34 @@ fn bad_shapes_and_attributes_are_named() {
     assert_refused(PYRAMID, &pyramid.clone().float("featmap_strides", 0.0), &["positive strides"]);
     pyramid.inputs[3] = Some(entry(input(&pyramid, 3), 0));
     assert_refused(PYRAMID, &pyramid, &["level2 [1, 3, 4, 5]", "level0 [2, 3, 14, 19]"]);
+}
+
+/// What mmdeploy's exports before opset 16 ask for. The map's value is its column.
+#[test]
+fn an_aligned_roi_may_still_be_widened() {
+    let case = Case::default().int("output_height", 1).int("output_width", 1).int("sampling_ratio", 1);
+    let case = (case.attribute("spatial_scales", Attribute::Floats(vec![0.5])))
+        .input(HostTensor::new(&[1, 5], &[0f32, 3.0, 1.0, 3.5, 1.5]))
+        .input(HostTensor::new(&[1], &[0i64]))
+        .input(HostTensor::new(&[1, 1, 1, 4], &[0f32, 1.0, 2.0, 3.0]));
+    for (always_widens, centre) in [(0, 1.125), (1, 1.5)] {
+        let expected = Expected { shape: vec![1; 4], values: vec![centre] };
+        assert_outputs(ROUTED, &case.clone().int("always_widens", always_widens), &[expected], 0.0);
+    }
+}
+
+#[test]
+fn the_standard_form_refuses_images_that_do_not_fit() {
+    let case = Case::default()
+        .input(HostTensor::new(&[2, 1, 1, 1], &[1f32, 2.0]))
+        .input(HostTensor::new(&[2, 4], &[0f32; 8]));
+    for image in [-1, 2, 1i64 << 32] {
+        let case = case.clone().input(HostTensor::new(&[2], &[0, image]));
+        assert_refused(STANDARD, &case, &["RoI 1 is outside the batch of 2"]);
+    }
+    assert_refused(
+        STANDARD,
+        &case.input(HostTensor::new(&[1], &[0i64])),
+        &["batch_indices [1]", "expected [2]"],
+    );
 }

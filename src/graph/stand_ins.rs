@@ -8,7 +8,6 @@ use super::onnx::{Model, Node};
 use super::{DOMAIN, declaration_of};
 use crate::Result;
 use crate::ops::{self, Attributes};
-use crate::tensor::DType;
 
 /// This opset adds only bfloat16 to its predecessor's ops. ORT has no RoiAlign from here on.
 const BFLOAT_OPSET: i64 = 22;
@@ -35,7 +34,7 @@ pub fn replace_lacking(model: &mut Model, lacks: Lacks) -> Result<bool> {
     let lacks_deform_conv = opset >= 19 && uses(model, "DeformConv") && lacks("DeformConv", 3, opset);
     let stand_in = |node: &Node| match node.is("DeformConv") {
         true => deform_conv(node).filter(|_| lacks_deform_conv),
-        false => roi_align(node, opset, false).filter(|_| opset >= BFLOAT_OPSET),
+        false => roi_align(node, opset).filter(|_| opset >= BFLOAT_OPSET).map(|ours| vec![ours]),
     };
     for_each_body(model, &mut |graph| {
         for node in std::mem::take(&mut graph.node) {
@@ -108,7 +107,7 @@ fn deform_conv(node: &Node) -> Option<Vec<Node>> {
 }
 
 /// ORT's "max" takes the largest weighted corner, and ours the largest sample, so only "avg" has a stand-in.
-pub fn roi_align(node: &Node, opset: i64, is_f32: bool) -> Option<Vec<Node>> {
+pub fn roi_align(node: &Node, opset: i64) -> Option<Node> {
     let [features, boxes, images] = &node.input[..] else { return None };
     let attributes = Attributes(&|name| node.get(name));
     (node.is("RoiAlign") && opset >= 10 && !node.input.contains(&String::new())).then_some(())?;
@@ -119,20 +118,11 @@ pub fn roi_align(node: &Node, opset: i64, is_f32: bool) -> Option<Vec<Node>> {
         "half_pixel" if opset >= 16 => 1,
         _ => return None,
     };
-    let mut ours = stand_in(node, "MMCVRoiAlign", &[features])
+    let mut ours = stand_in(node, "StandardRoiAlign", &[features, boxes, images])
         .with_int("aligned", aligned)
         .with_float("spatial_scale", attributes.float("spatial_scale", Some(1.0)).ok()?);
     for (name, least) in [("output_height", 1), ("output_width", 1), ("sampling_ratio", 0)] {
         ours = ours.with_int(name, attributes.size(name, least, Some(least)).ok()? as i64);
     }
-    let mut ours = accepted(ours)?;
-
-    // Our RoIs begin with their image's index.
-    let mut fragment = Fragment::replacing(node);
-    let mut widen =
-        |value: &str| fragment.push(Node::of("", "Cast", &[value], &[]).with_int("to", DType::F32 as i64));
-    let (images, boxes) = (widen(images), if is_f32 { boxes.clone() } else { widen(boxes) });
-    let images = fragment.reshape(&images, &[-1, 1]);
-    ours.input.push(fragment.push(Node::of("", "Concat", &[&images, &boxes], &[]).with_int("axis", 1)));
-    Some(fragment.ending_in(ours))
+    accepted(ours)
 }

@@ -50,6 +50,12 @@ pub fn is_scalar(editor: &Editor, value: &str) -> bool {
     editor.constant_tensor(value).is_some_and(|tensor| tensor.dims.is_empty())
 }
 
+/// A constant of any type that has one element, and at most one axis.
+pub fn single_number(editor: &Editor, value: &str) -> Option<f64> {
+    matches!(editor.constant_tensor(value)?.dims[..], [] | [1]).then_some(())?;
+    editor.constant(value)?.to_f64().pop()
+}
+
 /// A constant integer scalar, or a vector short enough to be a shape or the sizes of a Split.
 pub fn constant_ints(editor: &Editor, value: &str) -> Option<Vec<i64>> {
     let tensor = editor.constant_tensor(value)?;

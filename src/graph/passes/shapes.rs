@@ -144,6 +144,9 @@ impl Shapes {
         if node.is("Reshape") {
             return self.reshaped(first, node.input.get(1)?, output);
         }
+        if node.is("ConstantOfShape") {
+            return Some(self.content(first)?.to_vec());
+        }
         if node.is("GridSample") || node.is_ours("grid_sampler") {
             let (input, grid) = (self.of::<4>(first)?, self.of::<4>(node.input.get(1)?)?);
             return Some([&input[..2], &grid[1..3]].concat());
@@ -161,6 +164,7 @@ impl Shapes {
                 return order.into_iter().map(|axis| Some(shape[from_start(axis, rank)?].clone())).collect();
             }
             "Gather" if is_scalar(editor, node.input.get(1)?) => _ = shape.remove(axis()?),
+            "ScatterND" => {}
             "Unsqueeze" => shape.insert(only_axis(1, rank + 1)?, Size::fixed(1)),
             "Split" => {
                 let (axis, sizes) = (axis()?, listed_ints(editor, node, "split", 1));

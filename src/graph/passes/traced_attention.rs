@@ -2,17 +2,14 @@
 //!
 //! The nodes are matched backwards from the last. Each Reshape must provably give the shape that mmcv asks for.
 
-use std::cell::OnceCell;
-
-use super::Editor;
-use super::integers::{evaluate, int_attribute, is_scalar, listed_ints};
+use super::integers::{evaluate, int_attribute, is_scalar, listed_ints, single_number};
+use super::producers::{before, before_transpose, made_by};
 use super::shapes::Shapes;
-use super::standard_ops::linear_sampler;
+use super::standard_ops::{is_adoptable, linear_sampler};
+use super::{Context, Editor};
 use crate::graph::onnx::Node;
 use crate::graph::size::Size;
-use crate::graph::stand_ins::stand_in;
-use crate::graph::types::Scope;
-use crate::tensor::HostTensor;
+use crate::graph::stand_ins::{accepted, stand_in};
 
 /// Swaps the queries and the heads.
 const HEADS_FIRST: &[i64] = &[0, 2, 1, 3, 4];
@@ -48,35 +45,20 @@ struct Level<'a> {
     grid: &'a str,
 }
 
-pub fn fuse(editor: &mut Editor, index: usize, types: &Scope, shapes: &OnceCell<Shapes>) -> Option<()> {
+pub fn fuse(editor: &mut Editor, index: usize, known: &Context) -> Option<()> {
     let last = editor.node(index).filter(|node| node.output.len() == 1)?;
     let chain = Chain::ending_in(editor, &last.output[0])?;
     let Level { value, locations, .. } = *chain.levels.first()?;
-    (types.is_f32(value) && chain.cuts_in_order(editor)).then_some(())?;
-    chain.check_shapes(shapes.get_or_init(|| Shapes::infer(editor)))?;
+    (is_adoptable(known, value) && chain.cuts_in_order(editor)).then_some(())?;
+    chain.check_shapes(known.shapes.get_or_init(|| Shapes::infer(editor)))?;
 
-    let mut fused = stand_in(last, "MMCVMultiScaleDeformableAttention", &[value, locations, chain.weights]);
     let sizes: Vec<_> = chain.levels.iter().map(|level| level.map_sizes).collect();
+    let fused = stand_in(last, "TracedDeformableAttention", &[value, locations, chain.weights]);
+    let mut fused = accepted(fused.with_int("levels", sizes.len() as i64))?;
     let all_sizes = Node::of("", "Concat", &sizes, &[]).with_int("axis", 0);
-    fused.input.splice(1..1, insert_level_table(editor, index, all_sizes));
+    fused.input.push(editor.insert(index, all_sizes));
     editor.put(index, fused);
     Some(())
-}
-
-/// The levels' (height, width) and first pixels, from a node that joins the four sizes of each level's map.
-fn insert_level_table(editor: &mut Editor, index: usize, all_sizes: Node) -> [String; 2] {
-    let levels = all_sizes.input.len();
-    let all_sizes = editor.insert(index, all_sizes);
-    let mut pick = |shape: &[usize], axes: &[i64]| {
-        let places = (0..levels as i64).flat_map(|level| axes.iter().map(move |axis| 4 * level + axis));
-        let places = editor.add_constant(&HostTensor::new(shape, &places.collect::<Vec<_>>()));
-        editor.insert(index, Node::of("", "Gather", &[&all_sizes, &places], &[]))
-    };
-    let (sides, heights, widths) =
-        (pick(&[levels, 2], &[2, 3]), pick(&[levels], &[2]), pick(&[levels], &[3]));
-    let areas = editor.insert(index, Node::of("", "Mul", &[&heights, &widths], &[]));
-    let axis = editor.add_constant(&HostTensor::new(&[], &[0i64]));
-    [sides, editor.insert(index, Node::of("", "CumSum", &[&areas, &axis], &[]).with_int("exclusive", 1))]
 }
 
 impl<'a> Chain<'a> {
@@ -170,21 +152,7 @@ impl<'a> Level<'a> {
     }
 }
 
-/// The node has at least one input.
-fn made_by<'a>(editor: &'a Editor, value: &str, op: &str) -> Option<&'a Node> {
-    editor.producer(value).filter(|node| node.is(op) && !node.input.is_empty())
-}
-
-fn before<'a>(editor: &'a Editor, value: &str, op: &str) -> Option<&'a str> {
-    Some(&made_by(editor, value, op)?.input[0])
-}
-
-fn before_transpose<'a>(editor: &'a Editor, value: &str, order: &[i64]) -> Option<&'a str> {
-    let node = made_by(editor, value, "Transpose")?;
-    (listed_ints(editor, node, "perm", 1)? == order).then_some(&node.input[0])
-}
-
-fn before_scalar<'a>(editor: &'a Editor, value: &str, op: &str, scalar: f32) -> Option<&'a str> {
+fn before_scalar<'a>(editor: &'a Editor, value: &str, op: &str, scalar: f64) -> Option<&'a str> {
     let [input, constant] = &made_by(editor, value, op)?.input[..] else { return None };
-    (is_scalar(editor, constant) && editor.floats(constant, 1)?.values::<f32>() == [scalar]).then_some(input)
+    (is_scalar(editor, constant) && single_number(editor, constant)? == scalar).then_some(input)
 }

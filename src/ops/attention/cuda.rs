@@ -1,4 +1,4 @@
-//! Two cuBLAS products with a softmax between them, on as many scores at a time as stay in the L2 cache.
+//! Two cuBLAS products with a softmax between them, on a chunk of the scores at a time.
 
 use super::{KEY, MASK, QUERY, Sizes, VALUE, WEIGHTS};
 use crate::Result;
@@ -8,8 +8,9 @@ use crate::tensor::DType;
 
 const WARP: usize = 32;
 
-/// A product with fewer rows leaves most of a GPU idle, which costs more than missing the cache.
-const LEAST_CHUNK_QUERIES: usize = 256;
+/// The second product is only a tile or two wide, so it takes this many rows, over all of a chunk's heads, to give each
+/// multiprocessor of a large GPU a tile. Leaving them idle costs more than missing the cache.
+const LEAST_CHUNK_ROWS: usize = 1 << 14;
 /// Unless a single query has more.
 const MOST_CHUNK_SCORES: usize = 1 << 26;
 
@@ -41,6 +42,11 @@ fn input_as(call: &Call<Gpu>, input: usize, dtype: DType) -> Result<Floats> {
     unsafe { call.device.launch("attention_convert", Grid::over(count), &convert) }.map(|()| convert.to)
 }
 
+/// The size of the fewest equal chunks of at most `most`, so that no last one is left small.
+fn even_share(count: usize, most: usize) -> usize {
+    count.div_ceil(count.div_ceil(most.max(1)))
+}
+
 pub fn attend(call: &Call<Gpu>) -> Result<()> {
     let sizes @ Sizes { batch, queries, keys, depth, value_depth, mask_strides } = Sizes::of(call)?;
     let (gpu, query, output) = (&call.device, call.floats(QUERY)?, call.output_floats(0, None)?);
@@ -54,9 +60,9 @@ pub fn attend(call: &Call<Gpu>) -> Result<()> {
 
     // A chunk is whole heads, or a part of one, so its rows are contiguous in every tensor.
     let cached = gpu.cache_bytes() / size_of::<f32>() / 2;
-    let chunk_queries =
-        (cached / keys).max(LEAST_CHUNK_QUERIES.min(MOST_CHUNK_SCORES / keys)).clamp(1, queries);
-    let chunk_heads = (cached / (queries * keys)).clamp(1, batch);
+    let most_rows = (cached / keys).max(LEAST_CHUNK_ROWS).min(MOST_CHUNK_SCORES / keys).max(1);
+    let (chunk_heads, chunk_queries) =
+        (even_share(batch, most_rows / queries), even_share(queries, most_rows));
     let scores = gpu.workspace::<f32>(&[chunk_heads, chunk_queries, keys])?;
     let own_weights = match query.dtype() {
         DType::F16 if all_weights.is_none() => {

@@ -3,6 +3,7 @@
 mod cpu;
 mod cuda;
 mod dcnv3;
+mod traced;
 
 use super::limits::SAMPLES;
 use super::{Call, Declaration, Dim, Op, Port, Shapes};
@@ -45,6 +46,8 @@ pub const OPS: &[Declaration] = &[
     },
 ];
 
+pub const PRIVATE: &[Declaration] = &[traced::TRACED];
+
 const VALUE: usize = 0;
 const SHAPES: usize = 1;
 const STARTS: usize = 2;
@@ -66,18 +69,46 @@ struct Attention {
     merges_heads: bool,
 }
 
-impl Attention {
-    /// The sizes, and the number of levels that share the points.
-    fn sizes<Device>(call: &Call<Device>) -> Result<(Sizes, usize)> {
-        let [images, pixels, heads, channels] = call.dims(VALUE)?;
-        let [_, queries, _, levels, points, _] = call.dims(LOCATIONS)?;
-        call.expect_shape(LOCATIONS, &[images, queries, heads, levels, points, 2], VALUE)?;
-        call.expect_shape(WEIGHTS, &[images, queries, heads, levels, points], LOCATIONS)?;
-        call.expect_shape(SHAPES, &[levels, 2], LOCATIONS)?;
-        call.expect_shape(STARTS, &[levels], LOCATIONS)?;
+impl Sizes {
+    /// The sizes, and the number of levels that share the points. `inputs` numbers the value, the locations and the
+    /// weights.
+    fn of_levels<Device>(
+        call: &Call<Device>,
+        [value, locations, weights]: [usize; 3],
+    ) -> Result<(Self, usize)> {
+        let [images, pixels, heads, channels] = call.dims(value)?;
+        let [_, queries, _, levels, points, _] = call.dims(locations)?;
+        call.expect_shape(locations, &[images, queries, heads, levels, points, 2], value)?;
+        call.expect_shape(weights, &[images, queries, heads, levels, points], locations)?;
         // A level with no points is still looked at.
         call.limit(SAMPLES).check(&[images, queries, heads, channels, levels, points.max(1)])?;
-        Ok((Sizes { pixels, heads, channels, queries, points: levels * points }, levels))
+        Ok((Self { pixels, heads, channels, queries, points: levels * points }, levels))
+    }
+
+    /// A level is its height, its width and its first pixel.
+    fn check_level(&self, number: usize, [height, width, start]: [i64; 3]) -> Result<()> {
+        let end = i128::from(start) + i128::from(height) * i128::from(width);
+        ensure!(
+            start.min(height).min(width) >= 0 && end <= self.pixels as i128,
+            "{}",
+            bad_level(number, self.pixels)
+        );
+        Ok(())
+    }
+
+    /// Where a point is measured from, given each of `levels` levels.
+    fn anchor(&self, point: usize, levels: usize, level: impl Fn(usize) -> [i64; 3]) -> cpu::Anchor {
+        let [height, width, first] = level(point / (self.points / levels)).map(|size| size as usize);
+        cpu::Anchor { map: [height, width], first, scale: [height as f32, width as f32], shift: [-0.5; 2] }
+    }
+}
+
+impl Attention {
+    fn sizes<Device>(call: &Call<Device>) -> Result<(Sizes, usize)> {
+        let (sizes, levels) = Sizes::of_levels(call, [VALUE, LOCATIONS, WEIGHTS])?;
+        call.expect_shape(SHAPES, &[levels, 2], LOCATIONS)?;
+        call.expect_shape(STARTS, &[levels], LOCATIONS)?;
+        Ok((sizes, levels))
     }
 }
 
@@ -100,24 +131,9 @@ impl Op for Attention {
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let (sizes, levels) = Self::sizes(call)?;
         let (shapes, starts) = (call.ints(SHAPES)?, call.ints(STARTS)?);
-        for (level, (&[height, width], &start)) in shapes.as_chunks().0.iter().zip(&*starts).enumerate() {
-            let end = i128::from(start) + i128::from(height) * i128::from(width);
-            ensure!(
-                start.min(height).min(width) >= 0 && end <= sizes.pixels as i128,
-                "{}",
-                bad_level(level, sizes.pixels)
-            );
-        }
-        let anchor = |point: usize| {
-            let level = point / (sizes.points / levels);
-            let map = [shapes[2 * level] as usize, shapes[2 * level + 1] as usize];
-            cpu::Anchor {
-                map,
-                first: starts[level] as usize,
-                scale: map.map(|side| side as f32),
-                shift: [-0.5; 2],
-            }
-        };
+        let level = |number: usize| [shapes[2 * number], shapes[2 * number + 1], starts[number]];
+        (0..levels).try_for_each(|number| sizes.check_level(number, level(number)))?;
+        let anchor = |point| sizes.anchor(point, levels, level);
         cpu::attend(call, sizes, [VALUE, LOCATIONS, WEIGHTS], anchor, |_| [0.0; 2])
     }
 

@@ -1,7 +1,9 @@
 //! NMS over all classes of each image, with a fixed number of padded outputs, as the TensorRT plugins have.
 
 use super::greedy::{Lists, Pick, suppress};
-use super::overlap::{Coordinates, Kind, Overlap, Rotated, Upright, coordinates, order_corners};
+use super::overlap::{
+    Coordinates, Kind, Overlap, Rotated, Upright, coordinates, corners_around, order_corners,
+};
 use super::ranking::Scores;
 use super::{BOXES, Rules, SCORES, cuda};
 use crate::cpu::Cpu;
@@ -64,19 +66,12 @@ struct Operands<'a> {
 }
 
 impl BatchedNms {
-    pub fn width(&self) -> usize {
-        match self.kind {
-            Kind::Upright(_) => Upright::WIDTH,
-            Kind::Rotated => Rotated::WIDTH,
-        }
-    }
-
     pub fn ties_by_class(&self) -> bool {
         self.layout != Layout::Efficient
     }
 
     pub fn sizes<Device>(&self, call: &Call<Device>) -> Result<Sizes> {
-        let ([images, boxes, classes], width) = (call.dims(SCORES)?, self.width());
+        let ([images, boxes, classes], width) = (call.dims(SCORES)?, self.kind.width());
         if let Some(stated) = self.classes {
             ensure!(stated == classes, "{} does not have the node's {stated} classes", call.describe(SCORES));
         }
@@ -103,7 +98,7 @@ impl BatchedNms {
     fn decode(&self, operands: &Operands, image: usize, index: usize, class: usize) -> Coordinates {
         let Sizes { boxes, box_classes, anchor_images, .. } = operands.sizes;
         let row = (image * boxes + index) * box_classes + class.min(box_classes - 1);
-        let given = coordinates(operands.boxes, self.width(), row);
+        let given = coordinates(operands.boxes, self.kind.width(), row);
         let row = image.min(anchor_images - 1) * boxes + index;
         let anchor = operands.anchors.map(|anchors| coordinates(anchors, Upright::WIDTH, row));
         match (self.coding, anchor) {
@@ -118,7 +113,7 @@ impl BatchedNms {
                     (x, y) = (x * anchor_width + anchor_x, y * anchor_height + anchor_y);
                     (width, height) = (anchor_width * width.exp(), anchor_height * height.exp());
                 }
-                [x - width / 2.0, y - height / 2.0, x + width / 2.0, y + height / 2.0, 0.0]
+                corners_around([x, y, width, height, 0.0])
             }
         }
     }
@@ -138,7 +133,7 @@ impl BatchedNms {
     }
 
     fn write(&self, call: &Call<Cpu>, operands: &Operands, picks: &Lists<Pick>) -> Result<()> {
-        let width = self.width();
+        let width = self.kind.width();
         let write_box = |image, pick: &Pick, row: &mut [f32]| {
             let decoded = self.decode(operands, image, pick.index as usize, pick.class as usize);
             for (value, decoded) in row[..width].iter_mut().zip(decoded) {
@@ -183,7 +178,7 @@ impl Op for BatchedNms {
         let shape = |rest: &[usize]| {
             Some(std::iter::once(inputs.dim(SCORES, 0)).chain(rest.iter().copied().map(Dim::Fixed)).collect())
         };
-        let (keep, width) = (self.keep, self.width());
+        let (keep, width) = (self.keep, self.kind.width());
         let counts = match self.layout {
             Layout::Dets => return vec![shape(&[keep, width + 1]), shape(&[keep]), shape(&[keep])],
             Layout::Nvidia { count_rank: 1 } => shape(&[]),

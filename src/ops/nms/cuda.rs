@@ -1,10 +1,14 @@
 //! Launches kernels/nms.cu, whose structs these mirror.
 
+use bytemuck::{Pod, Zeroable};
+
 use super::Rules;
 use super::batched::{ANCHORS, BatchedNms, Coding, Layout, Sizes};
 use super::greedy::Pick;
-use super::overlap::{Kind, Overlap, Rotated, Upright};
+use super::listed::Listing;
+use super::overlap::{Kind, Upright};
 use super::ranking::{Key, end_of_keys};
+use super::rounds::Rounds;
 use super::{BOXES, SCORES};
 use crate::Result;
 use crate::cuda::{BLOCK, Floats, Gpu, Grid, Ints, Pointer};
@@ -47,7 +51,7 @@ struct Boxes {
 }
 
 /// An outline and a class.
-type Contender = [u32; 8];
+pub type Contender = [u32; 8];
 
 #[derive(Clone, Copy)]
 #[repr(C)]
@@ -72,6 +76,7 @@ struct Suppress {
     seen: Pointer<i32>,
     kept: Pointer<Contender>,
     picks: Picks,
+    rounds: Rounds,
 }
 
 #[repr(C)]
@@ -99,14 +104,25 @@ struct List {
     problems: i32,
     problems_per_image: i32,
     starts: Pointer<i32>,
+    totals: Pointer<Totals>,
     rows: Pointer<i64>,
+}
+
+#[derive(Clone, Copy, Default, Pod, Zeroable)]
+#[repr(C)]
+struct Totals {
+    rows: u64,
+    /// Unwritten unless they were counted.
+    comparisons: u64,
 }
 
 #[repr(C)]
 struct Comparisons {
     counts: Pointer<i32>,
-    total: Pointer<u64>,
+    totals: Pointer<Totals>,
+    most: u64,
     problems: i32,
+    capacity: i32,
 }
 
 /// Independent sets of scores, each [boxes, classes].
@@ -121,17 +137,11 @@ struct Problems {
     ties_by_class: bool,
     keep: usize,
     /// Present if only the scores can tell whether the work is within the limit.
-    limit: Option<Limit>,
+    limit: Option<(Limit, Pointer<Totals>)>,
 }
 
 fn saturate(count: usize) -> i32 {
     count.try_into().unwrap_or(i32::MAX)
-}
-
-fn zeros(gpu: &Gpu, count: usize) -> Result<Pointer<i32>> {
-    let values = gpu.workspace(&[count])?;
-    // SAFETY: that is the size of the workspace.
-    unsafe { gpu.fill(values, count, 0) }.map(|()| values)
 }
 
 impl Problems {
@@ -147,20 +157,24 @@ impl Problems {
             ties_by_class,
             end: end_of_keys(rules.score),
         };
+        let counts_classes = classes > 1 && rules.per_class < boxes.count as usize;
+        // The problems' counts, and then those of their classes.
+        let counters = count + if counts_classes { count * classes } else { 0 };
         let candidates = Candidates {
             scores: self.scores,
             keying,
             background: self.background.map_or(-1, saturate),
             blocks_per_problem: blocks_per_problem as i32,
             keys: gpu.workspace(&[count, pairs])?,
-            counts: zeros(gpu, count)?,
+            counts: gpu.workspace(&[counters])?,
         };
-        let (kernel, upright) = match self.kind {
-            Kind::Upright(upright) => ("nms_upright", upright),
-            Kind::Rotated => ("nms_rotated", Upright::default()),
+        let (advance, compare, upright) = match self.kind {
+            Kind::Upright(upright) => ("nms_upright", "nms_compare_upright", upright),
+            Kind::Rotated => ("nms_rotated", "nms_compare_rotated", Upright::default()),
         };
-        let counts_classes = classes > 1 && rules.per_class < boxes.count as usize;
-        let suppress = Suppress {
+        let (rounds, round_count) =
+            Rounds::plan(gpu, count, rules.most_walked(classes).min(pairs), capacity)?;
+        let mut suppress = Suppress {
             keying,
             boxes,
             upright,
@@ -171,31 +185,40 @@ impl Problems {
             keys: candidates.keys,
             key_counts: candidates.counts,
             batches: gpu.workspace(&[count, pairs])?,
-            seen: if counts_classes { zeros(gpu, count * classes)? } else { Pointer::default() },
+            seen: if counts_classes { candidates.counts.skip(count) } else { Pointer::default() },
             kept: gpu.workspace(&[count, capacity])?,
             picks: Picks {
                 values: gpu.workspace(&[count, capacity])?,
                 counts: gpu.workspace(&[count])?,
                 capacity: capacity as i32,
             },
+            rounds,
         };
         // SAFETY: the workspace has a key for every score, and a key names only a box that exists.
         unsafe {
+            gpu.fill(candidates.counts, counters, 0)?;
             gpu.launch("nms_candidates", Grid::blocks(count * blocks_per_problem), &candidates)?;
-            if let Some(limit) = self.limit {
-                let total = gpu.workspace(&[1])?;
-                let comparisons = Comparisons { counts: candidates.counts, total, problems: count as i32 };
+            if let Some((limit, totals)) = self.limit {
+                let (counts, most) = (candidates.counts, limit.most() as u64);
+                let comparisons =
+                    Comparisons { counts, totals, most, problems: count as i32, capacity: capacity as i32 };
                 gpu.launch("nms_count_comparisons", Grid::blocks(1), &comparisons)?;
-                limit.check(&[gpu.read(total)? as usize])?;
             }
-            gpu.launch(kernel, Grid { blocks: count, threads: RANKERS }, &suppress)?;
+            for round in 0..=round_count {
+                (suppress.rounds.is_first, suppress.rounds.is_last) = (round == 0, round == round_count);
+                gpu.launch(advance, Grid { blocks: count, threads: RANKERS }, &suppress)?;
+                if round < round_count {
+                    gpu.launch(compare, rounds.grid(count), &suppress)?;
+                }
+            }
         }
         Ok(suppress.picks)
     }
 }
 
 pub fn run_batched(op: &BatchedNms, call: &Call<Gpu>) -> Result<()> {
-    let (Sizes { images, boxes, classes, box_classes, anchor_images }, width) = (op.sizes(call)?, op.width());
+    let (Sizes { images, boxes, classes, box_classes, anchor_images }, width) =
+        (op.sizes(call)?, op.kind.width());
     let boxes = Boxes {
         values: call.floats(BOXES)?,
         anchors: call.optional(ANCHORS).map_or(Ok(Floats::default()), |_| call.floats(ANCHORS))?,
@@ -257,17 +280,15 @@ pub fn run_batched(op: &BatchedNms, call: &Call<Gpu>) -> Result<()> {
     unsafe { call.device.launch("nms_pad", Grid::over(images * op.keep), &pad) }
 }
 
-/// # Safety
-/// The boxes are [images, count, 5], and the scores [images, classes, count].
-pub unsafe fn run_rotated(
-    call: &Call<Gpu>,
-    rules: Rules,
-    [images, classes, count]: [usize; 3],
-) -> Result<()> {
-    if images * classes == 0 {
+/// Waits once, for the number of rows.
+pub fn run_listed(op: &Listing, call: &Call<Gpu>) -> Result<()> {
+    let [images, classes, count] = op.sizes(call)?;
+    if images * classes == 0 || op.keep == 0 {
         return call.output::<i64>(0, Some(0)).map(drop);
     }
-    let (gpu, problems_per_image) = (&call.device, classes as i32);
+    let (gpu, problems_per_image, limit) = (&call.device, classes as i32, call.limit(BOX_COMPARISONS));
+    let (totals, may_pass_limit) =
+        (gpu.workspace(&[1])?, images * classes * count * count.min(op.keep) > limit.most());
     let problems = Problems {
         count: images * classes,
         classes: 1,
@@ -277,30 +298,34 @@ pub unsafe fn run_rotated(
             anchors: Floats::default(),
             count: count as i32,
             classes: 1,
-            width: Rotated::WIDTH as i32,
+            width: op.kind.width() as i32,
             anchor_images: 0,
             problems_per_image,
-            coding: Coding::AsGiven,
+            coding: if op.is_centred { Coding::CentreAndSize } else { Coding::AsGiven },
         },
-        kind: Kind::Rotated,
-        rules,
+        kind: op.kind,
+        rules: op.rules,
         background: None,
         ties_by_class: false,
-        keep: count,
-        limit: Some(call.limit(BOX_COMPARISONS))
-            .filter(|limit| images * classes * count * count > limit.most()),
+        keep: op.keep,
+        limit: may_pass_limit.then_some((limit, totals)),
     };
-    // SAFETY: the caller vouches for the inputs, and the output is as long as the first kernel says.
+    // SAFETY: `sizes` checked the shapes, and the output is as long as the first kernel says.
     unsafe {
         let mut list = List {
             picks: problems.suppress(gpu)?,
             problems: problems.count as i32,
             problems_per_image,
-            starts: gpu.workspace(&[problems.count + 1])?,
+            starts: gpu.workspace(&[problems.count])?,
+            totals,
             rows: Pointer::default(),
         };
         gpu.launch("nms_count_rows", Grid { blocks: 1, threads: RANKERS }, &list)?;
-        list.rows = call.output(0, Some(gpu.read(list.starts.skip(problems.count))? as usize))?;
-        gpu.launch("nms_list_rows", Grid::blocks(problems.count), &list)
+        let Totals { rows, comparisons } = gpu.read(totals)?;
+        if may_pass_limit {
+            limit.check(&[comparisons as usize])?;
+        }
+        list.rows = call.output(0, Some(rows as usize))?;
+        gpu.launch("nms_list_rows", Grid::blocks(if rows == 0 { 0 } else { problems.count }), &list)
     }
 }

@@ -23,6 +23,17 @@ pub fn listed(rng: &mut Rng) -> Case {
     crowd(rng, 5, [IMAGES, CLASSES, BOXES])
 }
 
+/// It has enough boxes for the whole GPU to compare them.
+pub fn standard(rng: &mut Rng) -> Case {
+    const MANY: usize = 600;
+    Case::default()
+        .input(HostTensor::random(&[1, MANY, 4], 0.0..20.0, rng))
+        .input(HostTensor::random(&[1, 2, MANY], 0.0..1.0, rng))
+        .input(HostTensor::new(&[], &[MANY as i64]))
+        .input(HostTensor::new(&[], &[0.4f32]))
+        .input(HostTensor::new(&[], &[0.2f32]))
+}
+
 pub fn mmdeploy(rng: &mut Rng, width: usize) -> Case {
     let case = crowd(rng, width, [IMAGES, BOXES, CLASSES]).int("num_classes", CLASSES as i64);
     case.int("topk", 60).int("keep_topk", 50).int("clip_boxes", 0)

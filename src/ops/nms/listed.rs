@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use fearless_simd::dispatch;
 
 use super::greedy::{Kept, Lists, Pick, suppress};
-use super::overlap::{Overlap, Rotated, Upright, coordinates};
+use super::overlap::{Kind, Overlap, Rotated, Upright, coordinates, corners_around};
 use super::ranking::{Ranking, Scores, score_of};
 use super::{BOXES, Rules, SCORES, Threshold, cuda, examples};
 use crate::cpu::Cpu;
@@ -22,7 +22,8 @@ pub const ROTATED: Declaration = Declaration {
     outputs: &[INDICES],
     cuda_example: Some(examples::listed),
     ..Declaration::new("NMSRotated", |attributes| {
-        Ok(Box::new(RotatedNms(Rules::strict(attributes, "score_threshold", "iou_threshold")?)))
+        let rules = Rules::strict(attributes, "score_threshold", "iou_threshold")?;
+        Ok(Box::new(Listing { rules, kind: Kind::Rotated, is_centred: false, keep: usize::MAX }))
     })
 };
 
@@ -64,24 +65,25 @@ fn class_major<Device>(call: &Call<Device>, width: usize) -> Result<[usize; 3]> 
     Ok([if boxes == 0 { 0 } else { images }, classes, boxes])
 }
 
-/// Checks the work on lists of `count` scores, of which those above `bar` may be kept, and returns the most that
-/// one list keeps. `candidates` goes from that number for a list to the number of boxes compared with them.
+/// Checks the work on lists of `count` scores, of which up to `keep` that pass `bar` may be kept, and returns the most
+/// that one list keeps. `candidates` goes from the number that pass to the number of boxes compared with those kept.
 fn most_kept(
     call: &Call<Cpu>,
     scores: &[f32],
-    count: usize,
-    bar: f32,
+    [count, keep]: [usize; 2],
+    bar: Threshold,
     candidates: impl Fn(usize) -> usize,
 ) -> Result<usize> {
     let limit = call.limit(BOX_COMPARISONS);
     // The scores are read an extra time only if it would be too much for all of them to pass.
-    if scores.len() * count <= limit.most() {
-        return Ok(count);
+    if scores.len() * count.min(keep) <= limit.most() {
+        return Ok(count.min(keep));
     }
     let (mut most, mut comparisons) = (0, 0);
     for scores in scores.chunks(count) {
-        let passing = scores.iter().filter(|&&score| score > bar).count();
-        (most, comparisons) = (most.max(passing), comparisons + passing * candidates(passing));
+        let passing = scores.iter().filter(|&&score| bar.passes(score)).count();
+        let kept = passing.min(keep);
+        (most, comparisons) = (most.max(kept), comparisons + kept * candidates(passing));
     }
     limit.check(&[comparisons]).map(|()| most)
 }
@@ -103,35 +105,52 @@ fn write_rows<T: Pod + Send, const MORE: usize>(
     Ok(())
 }
 
-struct RotatedNms(Rules);
+/// Suppresses within each image and class, and gives a row for each box kept: image, class, box.
+pub struct Listing {
+    pub rules: Rules,
+    pub kind: Kind,
+    /// Whether an upright box is a centre and a size.
+    pub is_centred: bool,
+    /// In each image and class.
+    pub keep: usize,
+}
 
-impl Op for RotatedNms {
-    fn output_shapes(&self, _: &Shapes) -> Vec<Option<Vec<Dim>>> {
+impl Listing {
+    pub fn row_shapes() -> Vec<Option<Vec<Dim>>> {
         vec![Some(vec![Dim::Unknown, Dim::Fixed(3)])]
     }
 
+    /// Images, classes and boxes.
+    pub fn sizes<Device>(&self, call: &Call<Device>) -> Result<[usize; 3]> {
+        class_major(call, self.kind.width())
+    }
+}
+
+impl Op for Listing {
+    fn output_shapes(&self, _: &Shapes) -> Vec<Option<Vec<Dim>>> {
+        Self::row_shapes()
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
-        let [images, classes, count] = class_major(call, Rotated::WIDTH)?;
+        let [images, classes, count] = self.sizes(call)?;
         let (boxes, scores) = (call.floats(BOXES)?, call.floats(SCORES)?);
-        let kept = most_kept(call, &scores, count, self.0.score.value, |passing| passing)?;
+        let kept = most_kept(call, &scores, [count, self.keep], self.rules.score, |passing| passing)?;
         let picks = Lists::collect(&call.device, [images * classes, kept], |cpu, task, picks| {
-            let locate = |index, _| coordinates(&boxes, Rotated::WIDTH, task / classes * count + index);
-            suppress(
-                cpu,
-                Rotated,
-                &self.0,
-                Scores::of_one_class(&scores[task * count..][..count]),
-                locate,
-                picks,
-            )
+            let locate = |index, _| {
+                let given = coordinates(&boxes, self.kind.width(), task / classes * count + index);
+                if self.is_centred { corners_around(given) } else { given }
+            };
+            let scores = Scores::of_one_class(&scores[task * count..][..count]);
+            match self.kind {
+                Kind::Upright(overlap) => suppress(cpu, overlap, &self.rules, scores, locate, picks),
+                Kind::Rotated => suppress(cpu, Rotated, &self.rules, scores, locate, picks),
+            }
         })?;
         write_rows(call, &picks, classes, |pick| [pick.index])
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
-        let sizes = class_major(call, Rotated::WIDTH)?;
-        // SAFETY: those are the checked sizes.
-        unsafe { cuda::run_rotated(call, self.0, sizes) }
+        cuda::run_listed(self, call)
     }
 }
 
@@ -183,7 +202,7 @@ impl Op for Match {
         };
         let (iou, leading_score) = (Threshold::at_least(scalar(2)?), scalar(3)?);
         let (boxes, scores) = (call.floats(BOXES)?, call.floats(SCORES)?);
-        most_kept(call, &scores, count, leading_score, |_| count)?;
+        most_kept(call, &scores, [count; 2], Threshold::above(leading_score), |_| count)?;
         let claims = Lists::collect(&call.device, [images * classes, count], |cpu, task, claims| {
             let boxes = &boxes[task / classes * count * Upright::WIDTH..];
             find_claims(cpu, boxes, &scores[task * count..][..count], iou, leading_score, claims)

@@ -8,7 +8,9 @@ mod listed;
 mod overlap;
 mod plugins;
 mod ranking;
+mod rounds;
 mod soft;
+mod standard;
 
 use super::{Attributes, Declaration};
 use crate::Result;
@@ -26,7 +28,7 @@ pub const OPS: &[Declaration] = &[
     plugins::NVIDIA_STATIC,
 ];
 
-pub const PRIVATE: &[Declaration] = &[];
+pub const PRIVATE: &[Declaration] = &[standard::STANDARD];
 
 const BOXES: usize = 0;
 const SCORES: usize = 1;
@@ -49,6 +51,10 @@ impl Threshold {
 
     const fn at_least(value: f32) -> Self {
         Self { value, is_inclusive: true }
+    }
+
+    fn passes(self, value: f32) -> bool {
+        value > self.value || (self.is_inclusive && value == self.value)
     }
 
     /// The bound that an IoU passes by being strictly above it.

@@ -44,6 +44,15 @@ pub enum Kind {
     Rotated,
 }
 
+impl Kind {
+    pub fn width(self) -> usize {
+        match self {
+            Self::Upright(_) => Upright::WIDTH,
+            Self::Rotated => Rotated::WIDTH,
+        }
+    }
+}
+
 /// Boxes (x1, y1, x2, y2). The default is the plain definition, and the fields are the plugins' variations.
 #[derive(Clone, Copy, Debug, Default)]
 #[repr(C)]
@@ -70,6 +79,12 @@ pub fn order_corners([x1, y1, x2, y2, _]: Coordinates) -> Coordinates {
     let order = |a: f32, b: f32| if a > b { (b, a) } else { (a, b) };
     let ((x1, x2), (y1, y2)) = (order(x1, x2), order(y1, y2));
     [x1, y1, x2, y2, 0.0]
+}
+
+/// From a centre and a size.
+#[inline(always)]
+pub fn corners_around([x, y, width, height, _]: Coordinates) -> Coordinates {
+    [x - width / 2.0, y - height / 2.0, x + width / 2.0, y + height / 2.0, 0.0]
 }
 
 impl Overlap for Upright {

@@ -24,6 +24,9 @@ pub struct Operands<'a> {
     pub rois: &'a [f32],
     pub levels: &'a [Floats<'a>],
     pub offset: Option<&'a [f32]>,
+    /// Each RoI's image and level, where they are inputs of their own.
+    pub images: Option<&'a [i64]>,
+    pub routes: Option<&'a [i64]>,
 }
 
 struct Roi {
@@ -61,6 +64,9 @@ pub fn pool(
     if output.is_empty() {
         return Ok(());
     }
+    if rois.len() < geometry.rois {
+        output.fill(0.0);
+    }
     let (bins, lanes) = (op.bins[0] * op.bins[1], lanes(cpu.level));
     let mut positions = cpu.scratch::<f32>(&[2, bins.next_multiple_of(lanes)])?;
     let (rows, columns) = positions.split_at_mut(bins.next_multiple_of(lanes));
@@ -82,7 +88,7 @@ pub fn pool(
     })
 }
 
-/// By map, and then from top to bottom.
+/// Those that have a map: by map, and then from top to bottom.
 fn sorted_rois<'a>(
     cpu: &Cpu<'a>,
     op: &RoiAlign,
@@ -91,9 +97,16 @@ fn sorted_rois<'a>(
 ) -> Result<ScratchList<'a, Roi>> {
     let (mut rois, mut points) = (ScratchList::new(cpu, &[geometry.rois])?, 0usize);
     for (index, roi) in operands.rois.chunks_exact(op.roi_len()).enumerate() {
-        let (image, roi, images) = (roi[0], &roi[1..], geometry.images);
-        ensure!(image > -1.0 && (image as usize) < images, "{}", bad_image(index, images));
-        let level = op.level(roi);
+        let (image, roi) = match operands.images {
+            Some(images) => (images[index], roi),
+            None => (if roi[0] > -1.0 { roi[0] as i64 } else { -1 }, &roi[1..]),
+        };
+        // A negative level wraps round to one that has no map.
+        let level = operands.routes.map_or_else(|| op.level(roi), |routes| routes[index] as usize);
+        if level >= op.scales.len() {
+            continue;
+        }
+        ensure!((0..geometry.images as i64).contains(&image), "{}", bad_image(index, geometry.images));
         let region = op.region(roi, level);
         if op.sampling_ratio == 0 {
             points = points.saturating_add(op.adaptive_points(geometry, index, &region, level)? as usize);

@@ -1,9 +1,9 @@
 //! Launches kernels/roi_align.cu.
 
 use super::cost::crowded_bin;
-use super::{Geometry, MAX_LEVELS, OFFSET, RoiAlign, bad_image};
+use super::{Form, Geometry, IMAGES, LEVELS, MAX_LEVELS, OFFSET, RoiAlign, bad_image};
 use crate::Result;
-use crate::cuda::{Fault, Floats, Gpu, Grid, Pointer};
+use crate::cuda::{Fault, Floats, Gpu, Grid, Ints, Pointer};
 use crate::ops::standalone::Case;
 use crate::ops::{Attribute, Call};
 use crate::tensor::HostTensor;
@@ -21,6 +21,8 @@ struct Pooling {
     rois: Floats,
     offset: Floats,
     output: Floats,
+    image_indices: Ints,
+    routes: Ints,
     levels: [Level; MAX_LEVELS],
     bad_image: Fault,
     crowded_bin: Fault,
@@ -29,6 +31,7 @@ struct Pooling {
     most_points: f64,
     level_count: i32,
     roi_count: i32,
+    roi_len: i32,
     images: i32,
     channels: i32,
     bins: [i32; 2],
@@ -38,6 +41,7 @@ struct Pooling {
     growth: f32,
     gamma: f32,
     aligned: bool,
+    widens: bool,
     takes_max: bool,
 }
 
@@ -71,6 +75,17 @@ pub fn deformable_example(rng: &mut fastrand::Rng) -> Case {
     example(rng, UPRIGHT_ROIS).input(HostTensor::random(&[3, 2, 3, 3], -1.0..1.0, rng))
 }
 
+pub fn indexed_example(rng: &mut fastrand::Rng) -> Case {
+    let boxes = UPRIGHT_ROIS.map(|[_, corners @ ..]| corners);
+    example(rng, boxes).input(HostTensor::new(&[3], &UPRIGHT_ROIS.map(|roi| roi[0] as i64)))
+}
+
+pub fn routed_example(rng: &mut fastrand::Rng) -> Case {
+    let mut case = pyramid_example(rng, UPRIGHT_ROIS);
+    case.inputs.insert(LEVELS, Some(HostTensor::new(&[3], &[1i64, 0, 2])));
+    case.attribute("spatial_scales", Attribute::Floats(vec![0.5, 0.25]))
+}
+
 pub fn pool(op: &RoiAlign, call: &Call<Gpu>) -> Result<()> {
     let (gpu, geometry) = (&call.device, op.geometry(call)?);
     let samples_per_point = geometry.samples_per_point();
@@ -81,10 +96,13 @@ pub fn pool(op: &RoiAlign, call: &Call<Gpu>) -> Result<()> {
         levels[level] =
             Level { map: call.floats(op.level_input(level))?, size: size.map(|side| side as i32), scale };
     }
+    let ints_of = |form, input| if op.form == form { call.ints(input) } else { Ok(Ints::default()) };
     let pooling = Pooling {
         rois: call.floats(op.rois_input())?,
         offset: if has_offset { call.floats(OFFSET)? } else { Floats::default() },
         output: call.output_floats(0, None)?,
+        image_indices: ints_of(Form::Indexed, IMAGES)?,
+        routes: ints_of(Form::Routed, LEVELS)?,
         levels,
         bad_image: gpu.fault(move |roi| bad_image(roi as usize, images))?,
         crowded_bin: gpu.fault(|roi| crowded_bin(roi as usize))?,
@@ -94,15 +112,17 @@ pub fn pool(op: &RoiAlign, call: &Call<Gpu>) -> Result<()> {
         most_points: (limit.most() / samples_per_point.max(1)) as f64,
         level_count: sizes.len() as i32,
         roi_count: rois as i32,
+        roi_len: op.roi_len() as i32,
         images: images as i32,
         channels: channels as i32,
         bins: op.bins.map(|side| side as i32),
         sampling_ratio: op.sampling_ratio as i32,
         turn: op.turn.unwrap_or_default(),
-        finest_scale: op.finest_scale.unwrap_or_default(),
+        finest_scale: if let Form::Pyramid { finest_scale } = op.form { finest_scale } else { 0.0 },
         growth: op.growth,
         gamma: op.gamma.unwrap_or_default(),
         aligned: op.aligned,
+        widens: op.widens(),
         takes_max: op.takes_max,
     };
     let grid = Grid::channel_runs([rois, channels, op.bins[0] * op.bins[1]]);

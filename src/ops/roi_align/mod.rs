@@ -3,6 +3,7 @@
 mod cost;
 mod cpu;
 mod cuda;
+mod private;
 mod region;
 mod samples;
 
@@ -12,6 +13,7 @@ use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
 use crate::{Result, bail, ensure};
+pub use private::PRIVATE;
 
 const ONE_MAP: &[Port] = &[Port::main("input"), Port::any("rois")];
 const OUTPUT: &[Port] = &[Port::main("output")];
@@ -34,19 +36,21 @@ const MAX_LEVELS: usize = PYRAMID.len() - 1;
 const MAX_SAMPLING_RATIO: i64 = 64;
 
 const OFFSET: usize = 2;
+const IMAGES: usize = 2;
+const LEVELS: usize = 1;
 
 pub const OPS: &[Declaration] = &[
     Declaration {
         inputs: ONE_MAP,
         outputs: OUTPUT,
         cuda_example: Some(|rng| cuda::example(rng, cuda::UPRIGHT_ROIS)),
-        ..Declaration::new("MMCVRoiAlign", RoiAlign::upright)
+        ..Declaration::new("MMCVRoiAlign", |attributes| Ok(Box::new(RoiAlign::upright(attributes)?)))
     },
     Declaration {
         inputs: ONE_MAP,
         outputs: OUTPUT,
         cuda_example: Some(|rng| cuda::example(rng, cuda::ROTATED_ROIS)),
-        ..Declaration::new("MMCVRoIAlignRotated", RoiAlign::rotated)
+        ..Declaration::new("MMCVRoIAlignRotated", |attributes| Ok(Box::new(RoiAlign::rotated(attributes)?)))
     },
     Declaration {
         inputs: PYRAMID,
@@ -68,7 +72,18 @@ pub const OPS: &[Declaration] = &[
     },
 ];
 
-pub const PRIVATE: &[Declaration] = &[];
+/// What the inputs are.
+#[derive(Clone, Copy, Debug, PartialEq)]
+enum Form {
+    /// A map, and RoIs that begin with their image.
+    OneMap,
+    /// A map, RoIs, and each one's image.
+    Indexed,
+    /// RoIs, and maps among which their sizes choose.
+    Pyramid { finest_scale: f32 },
+    /// RoIs, each one's level, and maps. A RoI whose level has no map gives zeros.
+    Routed,
+}
 
 /// Pairs are (height, width).
 #[derive(Clone, Debug)]
@@ -77,13 +92,14 @@ struct RoiAlign {
     /// Samples along each side of a bin, or 0 for about one a pixel.
     sampling_ratio: usize,
     aligned: bool,
+    /// Whether even an aligned RoI is at least a pixel on each side.
+    always_widens: bool,
     takes_max: bool,
     /// Present for rotated RoIs: what their angles are multiplied by.
     turn: Option<f32>,
     /// From image units to each level's pixels.
     scales: Vec<f32>,
-    /// Present when the RoIs are the first input, and the levels follow.
-    finest_scale: Option<f32>,
+    form: Form,
     /// Enlarges each RoI about its centre, once its level is chosen.
     growth: f32,
     /// Present when an input moves the bins: by this much of the RoI's size for each unit.
@@ -112,16 +128,17 @@ impl RoiAlign {
             bins,
             sampling_ratio: ratio.max(0) as usize,
             aligned: true,
+            always_widens: false,
             takes_max: false,
             turn: None,
             scales,
-            finest_scale: None,
+            form: Form::OneMap,
             growth: 1.0,
             gamma: None,
         })
     }
 
-    fn upright(attributes: &Attributes) -> Result<Box<dyn Op>> {
+    fn upright(attributes: &Attributes) -> Result<Self> {
         let takes_max = match attributes.text("mode", Some("avg"))?.as_str() {
             "avg" => false,
             "max" => true,
@@ -129,13 +146,13 @@ impl RoiAlign {
         };
         let scales = vec![attributes.float("spatial_scale", Some(1.0))?];
         let plain = Self::new(attributes, output_size(attributes, Some(7))?, scales, 0)?;
-        Ok(Box::new(Self { takes_max, aligned: attributes.flag("aligned", true)?, ..plain }))
+        Ok(Self { takes_max, aligned: attributes.flag("aligned", true)?, ..plain })
     }
 
-    fn rotated(attributes: &Attributes) -> Result<Box<dyn Op>> {
+    fn rotated(attributes: &Attributes) -> Result<Self> {
         let scales = vec![attributes.float("spatial_scale", None)?];
         let plain = Self::new(attributes, output_size(attributes, None)?, scales, 0)?;
-        Ok(Box::new(Self { turn: turn(attributes)?, aligned: attributes.flag("aligned", true)?, ..plain }))
+        Ok(Self { turn: turn(attributes)?, aligned: attributes.flag("aligned", true)?, ..plain })
     }
 
     fn deformable(attributes: &Attributes) -> Result<Box<dyn Op>> {
@@ -160,7 +177,7 @@ impl RoiAlign {
         let factor = attributes.float("roi_scale_factor", Some(-1.0))?;
         Ok(Self {
             aligned: attributes.flag("aligned", false)?,
-            finest_scale: Some(attributes.float("finest_scale", Some(56.0))?),
+            form: Form::Pyramid { finest_scale: attributes.float("finest_scale", Some(56.0))? },
             // mmdetection returns before it rescales, when there is one level.
             growth: if factor > 0.0 && strides.len() > 1 { factor } else { 1.0 },
             ..Self::new(attributes, bins, strides.iter().map(|stride| stride.recip()).collect(), 2)?
@@ -181,16 +198,24 @@ impl RoiAlign {
     }
 
     fn rois_input(&self) -> usize {
-        usize::from(self.finest_scale.is_none())
+        usize::from(matches!(self.form, Form::OneMap | Form::Indexed))
     }
 
     fn level_input(&self, level: usize) -> usize {
-        level + usize::from(self.finest_scale.is_some())
+        match self.form {
+            Form::OneMap | Form::Indexed => level,
+            Form::Pyramid { .. } => level + 1,
+            Form::Routed => level + 2,
+        }
+    }
+
+    fn widens(&self) -> bool {
+        self.always_widens || !self.aligned
     }
 
     /// Values in a RoI.
     fn roi_len(&self) -> usize {
-        5 + usize::from(self.turn.is_some())
+        4 + usize::from(self.form != Form::Indexed) + usize::from(self.turn.is_some())
     }
 
     fn geometry<Device>(&self, call: &Call<Device>) -> Result<Geometry> {
@@ -201,8 +226,13 @@ impl RoiAlign {
             call.describe(self.rois_input()),
             self.roi_len()
         );
-        if self.finest_scale.is_some() {
-            let maps = (first..PYRAMID.len()).filter(|&input| call.optional(input).is_some()).count();
+        match self.form {
+            Form::Indexed => call.expect_shape(IMAGES, &[rois], self.rois_input())?,
+            Form::Routed => call.expect_shape(LEVELS, &[rois], self.rois_input())?,
+            _ => {}
+        }
+        if first > 0 {
+            let maps = (first..first + MAX_LEVELS).filter(|&input| call.optional(input).is_some()).count();
             let strides = self.scales.len();
             ensure!(
                 maps == strides,
@@ -247,21 +277,29 @@ impl Op for RoiAlign {
     }
 
     fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
-        if self.rois_input() == 0 { &[1, 2, 3, 4, 5, 6, 7, MAX_LEVELS] } else { &[0] }
+        match self.form {
+            Form::OneMap => &[0],
+            Form::Pyramid { .. } => &[1, 2, 3, 4, 5, 6, 7, MAX_LEVELS],
+            Form::Indexed | Form::Routed => &[],
+        }
     }
 
     fn addressing_input(&self) -> Option<usize> {
-        Some(self.rois_input())
+        matches!(self.form, Form::OneMap | Form::Pyramid { .. }).then(|| self.rois_input())
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let geometry = self.geometry(call)?;
         let levels = (0..self.scales.len()).map(|level| call.floats(self.level_input(level)));
         let offset = geometry.has_offset.then(|| call.floats(OFFSET)).transpose()?;
+        let ints_of = |form, input| (self.form == form).then(|| call.ints(input)).transpose();
+        let (images, routes) = (ints_of(Form::Indexed, IMAGES)?, ints_of(Form::Routed, LEVELS)?);
         let operands = cpu::Operands {
             rois: &call.floats(self.rois_input())?,
             levels: &levels.collect::<Result<Vec<_>>>()?,
             offset: offset.as_deref(),
+            images: images.as_deref(),
+            routes: routes.as_deref(),
         };
         call.fill_floats(0, None, |output| cpu::pool(&call.device, self, &geometry, &operands, output))
     }

@@ -1,6 +1,6 @@
 //! Where a RoI's samples lie on its feature map.
 
-use super::RoiAlign;
+use super::{Form, RoiAlign};
 use crate::cpu::taps::Window;
 
 /// With more samples than this along a bin, those that miss the map are skipped.
@@ -27,15 +27,15 @@ impl RoiAlign {
     }
 
     pub(super) fn level(&self, roi: &[f32]) -> usize {
+        let Form::Pyramid { finest_scale } = self.form else { return 0 };
         let [height, width] = self.sides(roi);
-        let level = |finest: f32| ((height * width).sqrt() / finest + 1e-6).log2() as usize;
-        self.finest_scale.map_or(0, level).min(self.scales.len() - 1)
+        (((height * width).sqrt() / finest_scale + 1e-6).log2() as usize).min(self.scales.len() - 1)
     }
 
     pub(super) fn region(&self, roi: &[f32], level: usize) -> Region {
         let (scale, shift) = (self.scales[level], if self.aligned { 0.5 } else { 0.0 });
         let place = |coordinate: f32| coordinate * scale - shift;
-        let widen = |side: f32| if self.aligned { side } else { side.max(1.0) };
+        let widen = |side: f32| if self.widens() { side.max(1.0) } else { side };
         let sides = self.sides(roi).map(|side| side * self.growth);
         let (pivot, (sin, cos), start, size) = if let Some(turn) = self.turn {
             let size = sides.map(|side| widen(side * scale));

@@ -1,0 +1,67 @@
+//! How many of a problem's candidates the whole GPU compares, before one block walks the rest.
+
+use super::cuda::Contender;
+use crate::Result;
+use crate::cuda::{BLOCK, Gpu, Grid, Pointer};
+
+const WARP: usize = 32;
+
+/// Candidates in a round: as many as a block can sort in shared memory. Their bit-mask takes 2 MiB.
+const MOST_ROOM: usize = 4096;
+/// With more, a block for each problem already takes much of the GPU, and makes fewer comparisons.
+const MOST_PROBLEMS: usize = 32;
+/// Below either of these, the walk ends about as soon as a round's two extra launches would.
+const LEAST_KEPT: usize = 256;
+const LEAST_WALKED: usize = 512;
+/// Rounds are launched whether or not candidates are left, so there are only as many as a detector is likely to need.
+const CANDIDATES_PER_PICK: usize = 8;
+const MOST_ROUNDS: usize = 32;
+/// About as many as the largest GPU runs at once.
+const COMPARING_BLOCKS: usize = 1024;
+
+type Progress = [u64; 3];
+type Standing = [u32; 5];
+
+/// `Rounds` in kernels/nms.cu.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Rounds {
+    progress: Pointer<Progress>,
+    contenders: Pointer<Contender>,
+    standings: Pointer<Standing>,
+    rivals: Pointer<u32>,
+    room: i32,
+    blocks_per_problem: i32,
+    pub is_first: bool,
+    pub is_last: bool,
+}
+
+impl Rounds {
+    /// The workspace and the number of rounds, for problems that look at up to `walked` candidates and keep up to `kept`.
+    pub fn plan(gpu: &Gpu, problems: usize, walked: usize, kept: usize) -> Result<(Self, usize)> {
+        if !(1..=MOST_PROBLEMS).contains(&problems) || kept < LEAST_KEPT || walked < LEAST_WALKED {
+            return Ok((Self::default(), 0));
+        }
+        let likely = walked.min(CANDIDATES_PER_PICK * kept);
+        let room = likely.min(MOST_ROOM).next_multiple_of(WARP);
+        // Only the last round is sure to be full.
+        let count = 1 + likely.saturating_sub(room).div_ceil(room - room / 8);
+        let (heats, earlier_heats) = (room / WARP, if count > 1 { kept.div_ceil(WARP) } else { 0 });
+        let blocks = (heats * (earlier_heats + heats)).div_ceil(BLOCK / WARP);
+        let rounds = Self {
+            progress: gpu.workspace(&[problems])?,
+            contenders: gpu.workspace(&[problems, room])?,
+            standings: gpu.workspace(&[problems, room])?,
+            rivals: gpu.workspace(&[problems, heats, room])?,
+            room: room as i32,
+            blocks_per_problem: blocks.min(COMPARING_BLOCKS / problems) as i32,
+            ..Self::default()
+        };
+        Ok((rounds, count.min(MOST_ROUNDS)))
+    }
+
+    /// For the kernel that compares.
+    pub fn grid(&self, problems: usize) -> Grid {
+        Grid::blocks(problems * self.blocks_per_problem as usize)
+    }
+}
