@@ -1,10 +1,17 @@
 """Runs every check, whatever the earlier ones did, because time on a GPU host is short."""
 
+import os
 import subprocess
+import time
 import traceback
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
+
+
+# Each check's process takes its own share of the GPU's memory.
+MOST_AT_ONCE = 8
 
 
 class CheckFailed(Exception):
@@ -17,13 +24,24 @@ class Report:
 
     @contextmanager
     def check(self, name: str) -> Iterator[None]:
+        start = time.monotonic()
         try:
             yield
         except Exception as error:
             self.failures.append(name)
             print(f"FAILED: {name}\n{error if isinstance(error, CheckFailed) else traceback.format_exc()}")
         else:
-            print(f"passed: {name}")
+            print(f"passed: {name} ({time.monotonic() - start:.0f} s)")
+
+    def check_together(self, checks: Mapping[str, Callable[[], object]]) -> None:
+        """For checks that time nothing. They start in order."""
+
+        def run(name: str) -> None:
+            with self.check(name):
+                checks[name]()
+
+        with ThreadPoolExecutor(min(MOST_AT_ONCE, len(os.sched_getaffinity(0)))) as pool:
+            list(pool.map(run, checks))
 
 
 def require(holds: object, otherwise: str) -> None:

@@ -4,6 +4,8 @@ import importlib.util
 import json
 import os
 import shutil
+from functools import partial
+from pathlib import Path
 
 from benches.timing import Table
 from gpu_check import layout, op_timings
@@ -17,17 +19,19 @@ def run(report: Report, on_gpu: bool) -> None:
     if not sanitizer:
         print("not run: compute-sanitizer")
 
-    for program in sorted((paths.ROOT / layout.TESTS).iterdir()):
-        command = [str(program), "--skip=on_the_simulator"]
-        with report.check(program.name):
-            require("ok. 0 passed" not in output_of(command, environment), "no test ran")
-        if not sanitizer:
-            continue
+    def run_tests(program: Path, *launcher: str) -> None:
+        output = output_of([*launcher, program, "--skip=on_the_simulator"], environment)
+        require("ok. 0 passed" not in output, "no test ran")
+
+    programs = sorted((paths.ROOT / layout.TESTS).iterdir())
+    checks = {program.name: partial(run_tests, program) for program in programs}
+    for program in programs if sanitizer else []:
         # These two are too slow for anything but the self-check's small cases.
         slow_tools = ["racecheck", "synccheck"] if program.name == "cuda_self_check" else []
         for tool in ["memcheck", *slow_tools]:
-            with report.check(f"{program.name} under {tool}"):
-                output_of([sanitizer, f"--tool={tool}", "--error-exitcode=1", *command], environment)
+            launcher = str(sanitizer), f"--tool={tool}", "--error-exitcode=1"
+            checks[f"{program.name} under {tool}"] = partial(run_tests, program, *launcher)
+    report.check_together(checks)
 
     with report.check("the timed layers"):
         has_torchvision = importlib.util.find_spec("torchvision") is not None

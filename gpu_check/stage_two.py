@@ -2,6 +2,7 @@
 
 import ctypes
 from contextlib import suppress
+from functools import partial
 
 import numpy as np
 import onnx
@@ -21,16 +22,15 @@ def run(report: Report, on_gpu: bool) -> None:
     model = _between_relus(LAYER.exported(tensors))
     inputs = graphs.feed(tensors, CONSTANTS)
     expected = [data_sets.DataSet(inputs, sessions.run(_between_relus(LAYER.standard(tensors)), inputs))]
-    with report.check("serving a layer"):
-        serving.check(model, expected, on_gpu, batches=True)
+    checks = {"serving a layer": partial(serving.check, model, expected, on_gpu, batches=True)}
     if on_gpu and _has_tensorrt():
-        with report.check("serving a layer between TensorRT's subgraphs"):
-            serving.check(model, expected, on_gpu, "tensorrt")
+        name = "serving a layer between TensorRT's subgraphs"
+        checks[name] = partial(serving.check, model, expected, on_gpu, "tensorrt")
     else:
         print("not run: TensorRT")
     for file in sorted((paths.ROOT / layout.MODELS).glob("*/model.onnx")):
-        with report.check(f"serving {file.parent.name}"):
-            serving.check(file, data_sets.read(file), on_gpu)
+        checks[f"serving {file.parent.name}"] = partial(serving.check, file, data_sets.read(file), on_gpu)
+    report.check_together(checks)
 
     with report.check("a layer's profile"):
         peers.check_the_profile(model, inputs, on_gpu)
