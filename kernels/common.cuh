@@ -44,6 +44,13 @@ struct alignas(N * sizeof(T)) Wide {
     T values[N];
 };
 
+template <typename T, int N>
+__device__ void store_wide(T* to, Wide<float, N> values) {
+    Wide<T, N> rounded;
+    for (int i = 0; i < N; i++) store(rounded.values[i], values.values[i]);
+    *reinterpret_cast<Wide<T, N>*>(to) = rounded;
+}
+
 // f32 or f16 values, read and written as f32. The branch is the same for every thread, so it costs little.
 struct Floats {
     void* start;

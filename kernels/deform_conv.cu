@@ -1,6 +1,6 @@
 // Deformable convolution's samples, as the columns that cuBLAS multiplies by the weight.
 //
-// A pixel has one column for each group: its samples by tap and then channel, a 1 for the bias, and zeros.
+// A pixel has one column for each group: its samples by tap and then channel.
 #include "bilinear.cuh"
 
 struct Axis {
@@ -11,16 +11,28 @@ struct Axis {
     }
 };
 
+// A map of offsets or of masks, and its strides.
+struct Field {
+    Floats values;
+    int image, channel, pixel;
+
+    __device__ float at(int in_image, int in_channel, int in_pixel) const {
+        return values[in_image * image + in_channel * channel + in_pixel * pixel];
+    }
+};
+
 struct Sample {
     // Each starts at the chunk's first image. The input's channels come last.
-    Floats input, offset, mask, columns;
+    Floats input, columns;
+    Field offset, mask;
     Axis y, x;
     int channels, groups, deform_groups;
     // A slice is a run of channels that share their group and their deform group.
     int slice_channels;
-    int depth;
     int images, first_pixel, pixels;
     int points_per_block;
+    // Whether the mask is the sigmoid of what is stored.
+    bool has_logits;
 };
 
 // One slice of one tap of one output pixel.
@@ -29,24 +41,23 @@ struct Point {
     int source, destination;
 };
 
-// Pixels vary fastest, so that neighbouring threads read neighbouring offsets.
+// Points go in the columns' order. A pixel's taps mostly share their neighbours in the input, too.
 __device__ Point locate(const Sample& p, int index) {
     int taps = p.y.kernel * p.x.kernel, slices = p.channels / p.slice_channels;
-    int local_pixel = index % p.pixels, tap = index / p.pixels % taps;
-    int channel = index / p.pixels / taps % slices * p.slice_channels, image = index / p.pixels / taps / slices;
+    int channel = index % slices * p.slice_channels, tap = index / slices % taps, place = index / slices / taps;
+    int image = place / p.pixels, pixel = p.first_pixel + place % p.pixels;
 
-    int plane = p.y.output * p.x.output, pixel = p.first_pixel + local_pixel;
-    int field = (image * p.deform_groups + channel / (p.channels / p.deform_groups)) * taps + tap;
-    float y = p.y.position(pixel / p.x.output, tap / p.x.kernel) + p.offset[2 * field * plane + pixel];
-    float x = p.x.position(pixel % p.x.output, tap % p.x.kernel) + p.offset[(2 * field + 1) * plane + pixel];
-    float mask = p.mask ? p.mask[field * plane + pixel] : 1;
+    int field = channel / (p.channels / p.deform_groups) * taps + tap;
+    float y = p.y.position(pixel / p.x.output, tap / p.x.kernel) + p.offset.at(image, 2 * field, pixel);
+    float x = p.x.position(pixel % p.x.output, tap % p.x.kernel) + p.offset.at(image, 2 * field + 1, pixel);
+    float mask = p.mask.values ? p.mask.at(image, field, pixel) : 1;
+    if (p.has_logits) mask = 1 / (1 + expf(-mask));
 
-    int group_channels = p.channels / p.groups;
-    int column = (image * p.pixels + local_pixel) * p.groups + channel / group_channels;
+    int group_channels = p.channels / p.groups, column = place * p.groups + channel / group_channels;
     return {
         Bilinear::with_zeros(y, x, p.y.input, p.x.input).scaled(mask),
         image * p.y.input * p.x.input * p.channels + channel,
-        column * p.depth + tap * group_channels + channel % group_channels,
+        (column * taps + tap) * group_channels + channel % group_channels,
     };
 }
 
@@ -64,28 +75,10 @@ __device__ void sample(const Sample& p) {
         const Point& point = points[item / vectors];
         int channel = item % vectors * N;
         Wide<float, N> sums = point.bilinear.sample_wide<T, N>(p.input.as<T>() + point.source + channel, p.channels);
-        Wide<T, N> rounded;
-        for (int i = 0; i < N; i++) store(rounded.values[i], sums.values[i]);
-        *reinterpret_cast<Wide<T, N>*>(p.columns.as<T>() + point.destination + channel) = rounded;
+        store_wide(p.columns.as<T>() + point.destination + channel, sums);
     }
 }
 
 KERNEL(deform_conv_sample, Sample) { p.input.is_half ? sample<Half, 1>(p) : sample<float, 1>(p); }
 
 KERNEL(deform_conv_sample_wide, Sample) { p.input.is_half ? sample<Half, 8>(p) : sample<float, 4>(p); }
-
-struct Tails {
-    Floats matrix;
-    // What comes first in each row's tail, or null for `constant`.
-    Floats leading;
-    float constant;
-    int rows, start, depth;
-};
-
-// Fills each row from `start` on. With the bias in the weight's rows and 1 in the columns, cuBLAS adds it.
-KERNEL(deform_conv_tails, Tails) {
-    if (thread_index() >= p.rows) return;
-    Floats row = p.matrix + thread_index() * p.depth;
-    row.set(p.start, p.leading ? p.leading[thread_index()] : p.constant);
-    for (int i = p.start + 1; i < p.depth; i++) row.set(i, 0);
-}

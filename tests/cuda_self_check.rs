@@ -30,7 +30,7 @@ fn on_the_simulator_a_pass_is_remembered_for_each_device() {
 #[test]
 fn on_the_simulator_a_mismatch_fails() {
     for (right, wrong, message) in [
-        ("p.mask[field * plane + pixel]", "p.mask[pixel]", "f32 output["),
+        ("p.mask.at(image, field, pixel)", "p.mask.at(0, 0, pixel)", "f32 output["),
         ("sample<Half, 8>(p)", "void()", "f16 output["),
     ] {
         let mut child = rerun("every_kernel_matches_the_cpu").unwrap();

@@ -34,7 +34,7 @@ fn load(link: Link, links: usize) -> Model {
     graph::validate(&mut model).unwrap();
     graph::Rows::follow(&model);
     graph::claim(&mut model).unwrap();
-    graph::optimize(&mut model, graph::Target::Cpu);
+    graph::optimize(&mut model, graph::Target::Cpu, false);
     graph::add_guards(&mut model, Some(19)).unwrap();
     graph::has_static_output_shapes(&model);
     model

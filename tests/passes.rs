@@ -39,7 +39,7 @@ fn the_report_names_each_pass_and_its_nodes() {
     let deform = Node { name: Some("block".to_owned()), ..node("DeformConv", &["x", "weight", "x"], "a") };
     let mut model = model(vec![deform, node("Relu", &["a"], "b"), node("GridSample", &["b", "x"], "y")]);
     assert_eq!(
-        report(&optimize(&mut model, Target::Cpu)),
+        report(&optimize(&mut model, Target::Cpu, false)),
         [
             "block: DeformConv runs on our kernel",
             "y: GridSample runs on our kernel",
@@ -61,7 +61,7 @@ fn a_packed_weight_replaces_the_original() {
     let mut model = model(vec![node("Conv", &["x", "weight"], "y")]);
     // Only some CPUs take convolutions over.
     let is_taken = has_vectors_as_wide_as_orts();
-    assert_eq!(optimize(&mut model, Target::Cpu).keeps_layout, is_taken);
+    assert_eq!(optimize(&mut model, Target::Cpu, false).keeps_layout, is_taken);
     assert_eq!(ops(&model), [if is_taken { "PackedConv" } else { "Conv" }]);
     let constants: Vec<_> = model.graph.initializer.iter().map(|tensor| tensor.name()).collect();
     assert_eq!(constants.contains(&"weight"), !is_taken);
@@ -75,7 +75,7 @@ fn an_output_that_nothing_reads_is_dropped() {
         let attention =
             Node::of("mmdeploy", "ScaledDotProductAttentionTRT", &["x"; 3], &["mixed", "weights"]);
         let mut model = model(vec![attention, reader]);
-        assert_eq!(optimize(&mut model, Target::Cpu).rewrites.len(), 2 - outputs);
+        assert_eq!(optimize(&mut model, Target::Cpu, false).rewrites.len(), 2 - outputs);
         assert_eq!(model.graph.node[0].output.len(), outputs);
     }
 }
@@ -83,21 +83,21 @@ fn an_output_that_nothing_reads_is_dropped() {
 #[test]
 fn nodes_that_were_never_read_stay() {
     let mut model = model(vec![node("Neg", &["x"], "unread"), node("GridSample", &["x", "x"], "y")]);
-    optimize(&mut model, Target::Cpu);
+    optimize(&mut model, Target::Cpu, false);
     assert_eq!(ops(&model), ["Neg", "grid_sampler"]);
 }
 
 #[test]
 fn added_nodes_come_before_their_reader() {
     let mut model = model(vec![node("RoiAlign", &["x", "x", "x"], "a"), node("Neg", &["a"], "y")]);
-    optimize(&mut model, Target::Cpu);
+    optimize(&mut model, Target::Cpu, false);
     assert_eq!(ops(&model), ["Cast", "Reshape", "Concat", "MMCVRoiAlign", "Neg"]);
 }
 
 #[test]
 fn no_node_is_added_for_an_input_that_has_no_name() {
     let mut model = model(vec![node("RoiAlign", &["x", "", "x"], "y")]);
-    optimize(&mut model, Target::Cpu);
+    optimize(&mut model, Target::Cpu, false);
     assert_eq!(ops(&model), ["RoiAlign"]);
 }
 
@@ -111,7 +111,7 @@ fn a_sampler_moves_only_if_it_is_certain_to_be_f32() {
     ] {
         let mut model = model(vec![source, node("GridSample", &["a", "x"], "y")]);
         assert_eq!(
-            optimize(&mut model, Target::Cpu).rewrites.len(),
+            optimize(&mut model, Target::Cpu, false).rewrites.len(),
             usize::from(moves),
             "{:?}",
             model.graph.node[0]
@@ -132,7 +132,7 @@ fn malformed_graphs_keep_their_output() {
             node(rng.choice(&names).unwrap(), &inputs, output)
         };
         let mut model = model(values[..4].iter().map(|&output| random(output)).collect());
-        optimize(&mut model, Target::Cpu);
+        optimize(&mut model, Target::Cpu, false);
         assert!(model.graph.node.iter().any(|node| node.output == ["y"]), "{:?}", model.graph.node);
     }
 }

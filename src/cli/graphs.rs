@@ -48,5 +48,5 @@ pub fn repairs(file: &OnnxFile) -> Option<Rewrite> {
 pub fn rewrites(mut file: OnnxFile) -> Vec<Rewrite> {
     inline_where_needed(&mut file.model);
     let prepared = claim(&mut file.model).and_then(|_| file.read_external_data());
-    prepared.map(|_| optimize(&mut file.model, Target::Cpu).rewrites).unwrap_or_default()
+    prepared.map(|_| optimize(&mut file.model, Target::Cpu, false).rewrites).unwrap_or_default()
 }

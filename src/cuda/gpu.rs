@@ -47,7 +47,7 @@ pub struct Gpu<'a> {
     pub(super) device: &'static Device,
     pub(super) stream: sys::CUstream,
     /// Present if the stream is a [`Stream`](super::Stream), whose owner collects the faults.
-    ours: Option<Arc<StreamState>>,
+    pub(super) ours: Option<Arc<StreamState>>,
     faults: RefCell<Faults>,
     workspace: RefCell<Vec<sys::CUdeviceptr>>,
 }

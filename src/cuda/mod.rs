@@ -1,7 +1,8 @@
-//! What CUDA kernels share: the driver, streams, modules, workspace and cuBLAS.
+//! What CUDA kernels share: the driver, streams, modules, workspace, cuBLAS and cuDNN.
 
 mod blas;
 mod device;
+mod dnn;
 mod driver;
 mod faults;
 mod gpu;
@@ -13,6 +14,7 @@ mod views;
 
 pub use blas::{Gemm, Matrix};
 pub use device::{DeviceInfo, device_info};
+pub use dnn::{Convolution, Epilogue, Map};
 pub use faults::Fault;
 pub use gpu::{BLOCK, Gpu, Grid};
 pub use modules::{Fatbin, Kernel, has_kernels};

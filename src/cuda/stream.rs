@@ -9,6 +9,7 @@ use parking_lot::{Mutex, RwLock};
 
 use super::blas::Blas;
 use super::device::Device;
+use super::dnn::Dnn;
 use super::driver::{Handle, call, get};
 use super::faults::Faults;
 use super::has_kernels;
@@ -18,6 +19,7 @@ use crate::{Error, Result};
 pub(super) struct StreamState {
     pub device: &'static Device,
     pub blas: Blas,
+    pub dnn: Dnn,
     pub faults: Mutex<Faults>,
 }
 
@@ -44,7 +46,12 @@ impl Stream {
         device.make_current()?;
         // SAFETY: the device is current.
         let raw = unsafe { get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_DEFAULT as u32)) }?;
-        let state = Arc::new(StreamState { device, blas: Blas::default(), faults: Mutex::default() });
+        let state = Arc::new(StreamState {
+            device,
+            blas: Blas::default(),
+            dnn: Dnn::default(),
+            faults: Mutex::default(),
+        });
         OUR_STREAMS.write().insert(raw.addr(), state.clone());
         Ok(Self { raw: Handle(raw), state })
     }
@@ -86,6 +93,7 @@ impl Drop for Stream {
     fn drop(&mut self) {
         let _ = self.synchronize();
         self.state.blas.release();
+        self.state.dnn.release();
         OUR_STREAMS.write().remove(&self.raw.0.addr());
         // SAFETY: the stream is ours, and idle.
         let _ = unsafe { call!(cuStreamDestroy_v2(self.raw.0)) };

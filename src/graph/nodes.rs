@@ -139,6 +139,10 @@ impl Node {
         self.with(name, Kind::FLOAT, |attribute| attribute.f = Some(value))
     }
 
+    pub fn with_floats(self, name: &str, values: &[f32]) -> Self {
+        self.with(name, Kind::FLOATS, |attribute| attribute.floats = values.to_vec())
+    }
+
     pub fn with_text(self, name: &str, value: &str) -> Self {
         self.with(name, Kind::STRING, |attribute| attribute.s = Some(value.to_owned().into()))
     }

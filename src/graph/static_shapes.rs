@@ -50,6 +50,9 @@ pub fn has_static_output_shapes(model: &Model) -> bool {
 
 /// The index from which the node's inputs' values shape its outputs, if that is known.
 fn first_shaping_input(node: &Node) -> Option<usize> {
+    if node.is_ours("ChannelsLastResize") {
+        return Some(1);
+    }
     if let Some(declaration) = declaration_of(node) {
         // An op leaves a size unknown, whatever it is told of its inputs, only if the data decides it.
         let op = (declaration.build)(&Attributes(&|name| node.get(name))).ok()?;

@@ -1,6 +1,6 @@
 //! One run of one node: its inputs, a way to its outputs, and the device.
 
-use std::cell::Cell;
+use std::cell::{Cell, RefCell};
 use std::marker::PhantomData;
 
 use half::f16;
@@ -112,7 +112,7 @@ pub struct Call<'a, Device> {
     pub(super) declaration: &'a Declaration,
     inputs: Vec<Option<Tensor<'a>>>,
     outputs: &'a dyn Outputs,
-    output_shapes: Vec<Option<Vec<Dim>>>,
+    output_shapes: RefCell<Vec<Option<Vec<Dim>>>>,
     /// A bit for each output that has been handed out.
     allocated: Cell<u64>,
 }
@@ -130,10 +130,10 @@ impl<'a, Device> Call<'a, Device> {
         }
         let dims = |input: &Tensor| input.shape.iter().copied().map(Dim::Fixed).collect();
         let shapes = Shapes(inputs.iter().map(|input| input.as_ref().map(dims)).collect());
-        let output_shapes = op.output_shapes(&shapes);
+        let output_shapes = RefCell::new(op.output_shapes(&shapes));
         let call = Self { device, declaration, inputs, outputs, output_shapes, allocated: Cell::new(0) };
         // Before any work, since kernels size their scratch memory by their outputs.
-        for output in (0..call.output_shapes.len()).filter(|&output| call.wants_output(output)) {
+        for output in (0..call.output_shapes.borrow().len()).filter(|&output| call.wants_output(output)) {
             call.output_shape(output, None).map(|shape| call.check_output(output, &shape)).transpose()?;
         }
         Ok(call)
@@ -186,6 +186,11 @@ impl<'a, Device> Call<'a, Device> {
         Ok(self.declaration.outputs[output].dtype_for(main).unwrap_or(main))
     }
 
+    /// Gives an output the shape that an input's values decide, before it is allocated.
+    pub(super) fn settle_shape(&self, output: usize, shape: &[usize]) {
+        self.output_shapes.borrow_mut()[output] = Some(shape.iter().copied().map(Dim::Fixed).collect());
+    }
+
     /// Allocates an output, once, and returns its address and element count.
     /// `count` stands in for the size that [`Op::output_shapes`] left unknown.
     pub fn allocate(&self, output: usize, count: Option<usize>) -> Result<(*mut u8, usize)> {
@@ -200,7 +205,7 @@ impl<'a, Device> Call<'a, Device> {
     }
 
     fn output_shape(&self, output: usize, count: Option<usize>) -> Option<Vec<usize>> {
-        self.output_shapes[output].as_ref()?.iter().map(|dim| dim.size().or(count)).collect()
+        self.output_shapes.borrow()[output].as_ref()?.iter().map(|dim| dim.size().or(count)).collect()
     }
 
     fn check_output(&self, output: usize, shape: &[usize]) -> Result<usize> {

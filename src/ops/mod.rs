@@ -13,6 +13,7 @@ mod window;
 
 mod attention;
 mod bev_pool;
+pub mod channels_last;
 pub mod conv;
 mod deform_attention;
 mod deform_conv;
@@ -47,7 +48,8 @@ const FAMILIES: &[&[Declaration]] = &[
 ];
 
 /// Ops that only our own rewriting writes. No file is searched for them, and no op library has them.
-const PRIVATE: &[&[Declaration]] = &[conv::OPS, deform_conv::FUSED, nms::PRIVATE, roi_align::PRIVATE];
+const PRIVATE: &[&[Declaration]] =
+    &[conv::OPS, channels_last::OPS, deform_conv::FUSED, nms::PRIVATE, roi_align::PRIVATE];
 
 pub fn private_registry() -> impl Iterator<Item = &'static Declaration> {
     PRIVATE.iter().copied().flatten()

@@ -18,6 +18,16 @@ impl Dim {
         self.size().and_then(compute).map_or(Self::Unknown, Self::Fixed)
     }
 
+    /// The size that broadcasting the two gives, if they fit each other.
+    pub fn broadcast(self, other: Self) -> Self {
+        match (self, other) {
+            (Self::Fixed(1), other) => other,
+            (own @ Self::Fixed(_), _) | (own, Self::Fixed(1)) => own,
+            (own, other) if own == other => own,
+            _ => Self::Unknown,
+        }
+    }
+
     pub fn times(self, other: Self) -> Self {
         self.map(|size| size.checked_mul(other.size()?))
     }

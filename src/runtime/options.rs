@@ -76,6 +76,14 @@ impl SessionOptions {
         }
     }
 
+    /// Whether f32 convolutions and products may round their factors to TF32, and the GPU can.
+    pub fn has_tf32(&self) -> Result<bool> {
+        let Some(gpu) = &self.gpu else { return Ok(false) };
+        let is_off =
+            gpu.cuda.get("use_tf32").is_some_and(|value| value == "0" || value.eq_ignore_ascii_case("false"));
+        Ok(!is_off && crate::cuda::device_info(gpu.stream.device())?.capability >= (8, 0))
+    }
+
     /// Whether our passes for speed apply. OpenVINO has its own.
     pub fn rewrites(&self) -> bool {
         !self.no_rewriting && self.optimization != Optimization::Off && !self.openvino

@@ -46,7 +46,7 @@ impl Prepared {
         changed |= rows.drop_stale_sizes(&mut file.model);
         changed |= graph::claim(&mut file.model)?;
         if options.rewrites() {
-            let optimized = graph::optimize(&mut file.model, options.target());
+            let optimized = graph::optimize(&mut file.model, options.target(), options.has_tf32()?);
             changed |= !optimized.rewrites.is_empty();
             for Rewrite { description, nodes } in &optimized.rewrites {
                 debug!("{}: {description}, at {} node(s)", options.name, nodes.len());

@@ -3,6 +3,7 @@
 #include <numeric>
 
 #include "machine.h"
+#include "tf32.h"
 
 namespace simulator {
 namespace {
@@ -16,14 +17,6 @@ struct Handle {
     int device;
     Stream* stream;
 };
-
-float to_tf32(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, 4);
-    bits = value == value ? (bits + 0x1000) & ~0x1fffu : bits;
-    memcpy(&value, &bits, 4);
-    return value;
-}
 
 // A batch of column-major matrices, as they are stored.
 struct Matrices {

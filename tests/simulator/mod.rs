@@ -29,6 +29,7 @@ const CHECKS: [&str; 3] = [
 pub struct Simulator {
     driver: Library,
     _cublas: Library,
+    _cudnn: Library,
 }
 
 /// What one thread has asked of the driver.
@@ -58,11 +59,16 @@ impl Simulator {
         let driver =
             compile(&["driver.cpp", "blocks.cpp", "memory.cpp"].map(own), &["-Wl,-soname,libcuda.so"]);
         let cublas = compile(&[own("cublas.cpp")], &["-Wl,-soname,libcublas.so"]);
+        let cudnn = compile(&[own("cudnn.cpp")], &["-Wl,-soname,libcudnn.so", "-O3"]);
         // SAFETY: these are our own libraries. Once one is loaded, a search for its soname finds it.
         let simulator = unsafe {
             let global =
                 libloading::os::unix::Library::open(Some(&driver), libc::RTLD_NOW | libc::RTLD_GLOBAL);
-            Self { driver: global.unwrap().into(), _cublas: Library::new(&cublas).unwrap() }
+            Self {
+                driver: global.unwrap().into(),
+                _cublas: Library::new(&cublas).unwrap(),
+                _cudnn: Library::new(&cudnn).unwrap(),
+            }
         };
         let replacements = std::env::var_os(REPLACEMENTS).map(|folder| files(folder.as_ref(), "cu"));
         // The first module that has a kernel's name wins.

@@ -47,7 +47,7 @@ fn load(file: Vec<u8>) -> rustops::Result<Vec<Rewrite>> {
     let rows = Rows::follow(&model);
     rows.batching_obstacle().or(rows.stacking_obstacle(|_| true));
     graph::claim(&mut model)?;
-    let rewrites = graph::optimize(&mut model, graph::Target::Cpu).rewrites;
+    let rewrites = graph::optimize(&mut model, graph::Target::Cpu, false).rewrites;
     graph::replace_lacking(&mut model, &|_, _, _| true)?;
     graph::add_guards(&mut model, Some(19))?;
     graph::has_static_output_shapes(&model);

@@ -45,7 +45,7 @@ impl Scope {
             node.input.get(1).and_then(|name| editor.constant_tensor(name)).is_none_or(|w| w.dims.len() == 4)
         };
         let has_deformable = editor.nodes().any(super::folding::is_deformable);
-        if convolutions().filter(is_2d).any(|node| weight_shape(editor, node).is_none()) {
+        if convolutions().filter(is_2d).any(|node| cpu_weight_shape(editor, node).is_none()) {
             Self::VeryWideOnly
         } else if has_deformable || share_of(editor, |node| suits_winograd(editor, node, WIDE)) >= LEAST_SHARE
         {
@@ -57,7 +57,7 @@ impl Scope {
 
     pub fn adopt(self, editor: &mut Editor, index: usize) -> Option<()> {
         let node = editor.node(index).filter(|node| node.is("Conv"))?;
-        let [outputs, ..] = weight_shape(editor, node)?;
+        let [outputs, ..] = cpu_weight_shape(editor, node)?;
         let is_wanted =
             self == Self::All || (self == Self::VeryWideOnly && suits_winograd(editor, node, VERY_WIDE));
         let mut node = is_wanted.then(|| node.clone())?;
@@ -67,13 +67,8 @@ impl Scope {
 
     pub fn adopt_transposed(self, editor: &mut Editor, index: usize) -> Option<()> {
         let node = editor.node(index).filter(|node| node.is("ConvTranspose") && self != Self::None)?;
-        let [_, outputs, 2, 2] = weight_shape(editor, node)? else { return None };
-        let is_plain = node.get("strides").is_some()
-            && node.get("output_shape").is_none()
-            && [("strides", 2), ("dilations", 1), ("pads", 0), ("output_padding", 0)]
-                .iter()
-                .all(|&(name, value)| is_all(node, name, value));
-        let node = is_plain.then(|| Node { attribute: Vec::new(), ..node.clone() })?;
+        let outputs = doubled_channels(node, cpu_weight_shape(editor, node)?)?;
+        let node = Node { attribute: Vec::new(), ..node.clone() };
         replace(editor, index, node, UP_CONV, outputs)
     }
 }
@@ -92,34 +87,51 @@ fn is_all(node: &Node, attribute: &str, value: i64) -> bool {
     values.is_ok_and(|values| values.iter().flatten().all(|&own| own == value))
 }
 
-/// The weight's shape, if the convolution is one that our kernels can run.
-fn weight_shape(editor: &Editor, node: &Node) -> Option<[usize; 4]> {
+/// The output channels of a ConvTranspose whose 2x2 kernel and stride make four pointwise convolutions.
+pub fn doubled_channels(node: &Node, weight: [usize; 4]) -> Option<usize> {
+    let [_, outputs, 2, 2] = weight else { return None };
+    let is_plain = node.get("strides").is_some()
+        && node.get("output_shape").is_none()
+        && [("strides", 2), ("dilations", 1), ("pads", 0), ("output_padding", 0), ("group", 1)]
+            .iter()
+            .all(|&(name, value)| is_all(node, name, value));
+    is_plain.then_some(outputs)
+}
+
+/// The weight's shape, if the convolution is one that our CPU kernels can run.
+fn cpu_weight_shape(editor: &Editor, node: &Node) -> Option<[usize; 4]> {
+    let is_f32 = editor.constant_tensor(node.input.get(1)?)?.data_type() == DType::F32 as i32;
+    weight_shape(editor, node).filter(|_| is_f32 && is_all(node, "group", 1))
+}
+
+/// The shape of a sound, constant weight, if the convolution has two axes and padding of its own.
+pub fn weight_shape(editor: &Editor, node: &Node) -> Option<[usize; 4]> {
     let weight = editor.constant_tensor(node.input.get(1)?)?;
     let shape: [usize; 4] = shape_of(weight)?.try_into().ok()?;
     let attributes = Attributes(&|name| node.get(name));
     let kernel = attributes.sizes("kernel_shape", 1).ok()?;
-    let is_supported = weight.data_type() == DType::F32 as i32
-        && !shape.contains(&0)
+    let is_supported = !shape.contains(&0)
         && is_whole(weight)
         && node.output.len() == 1
         && node.input.len() <= 3
         && !node.input[0].is_empty()
-        && is_all(node, "group", 1)
         && attributes.text("auto_pad", Some("NOTSET")).ok()? == "NOTSET"
         && kernel.is_none_or(|kernel| kernel == shape[2..]);
     is_supported.then_some(shape)
 }
 
 fn suits_winograd(editor: &Editor, node: &Node, channels: usize) -> bool {
-    let is_wide = matches!(weight_shape(editor, node), Some([outputs, inputs, 3, 3]) if outputs.min(inputs) >= channels);
+    let is_wide = matches!(cpu_weight_shape(editor, node), Some([outputs, inputs, 3, 3]) if outputs.min(inputs) >= channels);
     is_wide && is_all(node, "strides", 1) && is_all(node, "dilations", 1)
 }
 
-fn replace(editor: &mut Editor, index: usize, mut node: Node, op: &str, outputs: usize) -> Option<()> {
+/// Makes the node one of ours, with a bias.
+pub fn replace(editor: &mut Editor, index: usize, mut node: Node, op: &str, outputs: usize) -> Option<()> {
     editor.spend(outputs)?;
     node.input.retain(|input| !input.is_empty());
     if node.input.len() == 2 {
-        node.input.push(editor.add_constant(&HostTensor::filled(DType::F32, &[outputs], 0)));
+        let dtype = DType::from_onnx(editor.constant_tensor(&node.input[1])?.data_type())?;
+        node.input.push(editor.add_constant(&HostTensor::filled(dtype, &[outputs], 0)));
     }
     node.set_domain(DOMAIN.to_owned());
     node.set_op_type(op.to_owned());

@@ -1,15 +1,21 @@
 //! Folds the element-wise ops that follow one of our convolutions into it.
 
+use half::f16;
+use half::slice::HalfFloatSliceExt;
+
 use super::Editor;
 use super::convolutions::{CONV, UP_CONV};
 use crate::graph::onnx::Node;
-use crate::graph::values::shape_of;
+use crate::graph::values::{count_elements, shape_of};
 use crate::ops::Attributes;
-use crate::tensor::{HostTensor, element_count};
+use crate::tensor::{DType, HostTensor, element_count};
 
 const DEFORM_V1: &str = "MMCVDeformConv2d";
 pub const DEFORM_V2: &str = "MMCVModulatedDeformConv2d";
 pub const FUSED_DEFORM: &str = "FusedDeformConv";
+
+/// The attributes of an activation that has been folded in.
+pub const ACTIVATION: [&str; 3] = ["slope", "low", "high"];
 
 pub fn is_deformable(node: &Node) -> bool {
     [DEFORM_V1, DEFORM_V2, FUSED_DEFORM].iter().any(|op| node.is_ours(op))
@@ -35,6 +41,17 @@ pub fn fusible(node: &Node) -> Option<(Node, usize)> {
     (fused.input.len() > 3).then_some((fused, 3))
 }
 
+/// An f32 or f16 constant of at most `most` elements, as f32.
+fn floats(editor: &Editor, value: &str, most: usize) -> Option<HostTensor> {
+    let tensor = editor.constant_tensor(value)?;
+    if tensor.data_type() != DType::F16 as i32 {
+        return editor.floats(value, most);
+    }
+    let halves =
+        count_elements(&tensor.dims).filter(|&len| len <= most).and_then(|_| editor.constant(value))?;
+    Some(HostTensor::new(halves.shape(), &halves.values::<f16>().to_f32_vec()))
+}
+
 /// A binary node's input that is not `own`.
 fn other_input<'a>(node: &'a Node, own: &str) -> Option<&'a str> {
     let [first, second] = &node.input[..] else { return None };
@@ -42,10 +59,14 @@ fn other_input<'a>(node: &'a Node, own: &str) -> Option<&'a str> {
 }
 
 /// BatchNormalization, or a Mul or Add by one constant for each channel.
-pub fn fold_affine(editor: &mut Editor, index: usize) -> Option<()> {
+///
+/// The CPU computes an f16 layer in f32, so it would only lose by rounding its weight again.
+pub fn fold_affine(editor: &mut Editor, index: usize, takes_halves: bool) -> Option<()> {
     let (mut node, at) = fusible(editor.node(index)?).filter(|(node, at)| node.input.len() <= at + 2)?;
     let (reader_index, reader) = editor.sole_reader(&node.output[0])?;
     let shape: [usize; 4] = shape_of(editor.constant_tensor(&node.input[at])?)?.try_into().ok()?;
+    let is_half = editor.constant_tensor(&node.input[at])?.data_type() == DType::F16 as i32;
+    (takes_halves || !is_half).then_some(())?;
     let (channels, run) = if node.is_ours(UP_CONV) {
         (shape[1], 4)
     } else {
@@ -56,11 +77,11 @@ pub fn fold_affine(editor: &mut Editor, index: usize) -> Option<()> {
         affine_terms(editor, reader, &node.output[0], channels).filter(|_| run > 0 && channels > 0)?;
     let len = element_count(&shape).ok()?;
     editor.spend(len)?;
-    let mut weight = editor.floats(&node.input[at], len)?;
+    let mut weight = floats(editor, &node.input[at], len)?;
     let mut bias = node
         .input
         .get(at + 1)
-        .map_or(Some(Vec::new()), |bias| Some(editor.floats(bias, channels)?.to_f64()))?;
+        .map_or(Some(Vec::new()), |bias| Some(floats(editor, bias, channels)?.to_f64()))?;
     if bias.is_empty() {
         bias.resize(channels, 0.0);
     }
@@ -72,20 +93,23 @@ pub fn fold_affine(editor: &mut Editor, index: usize) -> Option<()> {
     let bias =
         bias.iter().zip(terms.iter().cycle()).map(|(bias, (scale, shift))| (bias * scale + shift) as f32);
     let bias = HostTensor::new(&[channels], &bias.collect::<Vec<_>>());
+    let folded = [weight, bias].map(|tensor| if is_half { tensor.to_half() } else { tensor });
+    let overflows =
+        |tensor: &HostTensor| is_half && tensor.values::<f16>().iter().any(|value| value.is_infinite());
+    (!folded.iter().any(overflows)).then_some(())?;
     node.input.truncate(at);
-    node.input.extend([editor.add_constant(&weight), editor.add_constant(&bias)]);
+    node.input.extend(folded.iter().map(|tensor| editor.add_constant(tensor)));
     editor.absorb(index, node, reader_index);
     Some(())
 }
 
 /// The (scale, shift) that `reader` applies to each channel of `value`, or one pair for them all.
-fn affine_terms(editor: &Editor, reader: &Node, value: &str, channels: usize) -> Option<Vec<(f64, f64)>> {
+pub fn affine_terms(editor: &Editor, reader: &Node, value: &str, channels: usize) -> Option<Vec<(f64, f64)>> {
     let terms: Vec<_> = if reader.is("BatchNormalization") {
         let attributes = Attributes(&|name| reader.get(name));
         let list = |at: usize| {
             Some(
-                editor
-                    .floats(reader.input.get(at)?, channels)
+                floats(editor, reader.input.get(at)?, channels)
                     .filter(|list| list.shape() == [channels])?
                     .to_f64(),
             )
@@ -99,8 +123,11 @@ fn affine_terms(editor: &Editor, reader: &Node, value: &str, channels: usize) ->
             .collect()
     } else {
         let term = |value| if reader.is("Mul") { (value, 0.0) } else { (1.0, value) };
-        let constant = editor
-            .floats(other_input(reader, value).filter(|_| reader.is("Mul") || reader.is("Add"))?, channels)?;
+        let constant = floats(
+            editor,
+            other_input(reader, value).filter(|_| reader.is("Mul") || reader.is("Add"))?,
+            channels,
+        )?;
         let shape = constant.shape();
         let fits =
             shape.iter().rev().enumerate().all(|(axis, &size)| size == 1 || (axis == 2 && size == channels));
@@ -139,12 +166,18 @@ fn has_four_axes<'a>(editor: &'a Editor, mut value: &'a str) -> bool {
 /// Relu, LeakyRelu, or a Clip with constant bounds.
 pub fn fold_activation(editor: &mut Editor, index: usize) -> Option<()> {
     let (node, _) = fusible(editor.node(index)?)?;
-    let (reader_index, reader) =
-        editor.sole_reader(&node.output[0]).filter(|(_, reader)| reader.is_standard())?;
+    let (reader_index, reader) = editor.sole_reader(&node.output[0])?;
+    editor.absorb(index, with_activation(editor, node, reader)?, reader_index);
+    Some(())
+}
+
+/// The node, with the attributes of the activation that `reader` is.
+pub fn with_activation(editor: &Editor, node: Node, reader: &Node) -> Option<Node> {
+    reader.is_standard().then_some(())?;
     let attributes = Attributes(&|name| reader.get(name));
     let bound = |at: usize, name, default| match reader.input.get(at).filter(|input| !input.is_empty()) {
         Some(input) => {
-            if let &[bound] = editor.floats(input, 1)?.values() {
+            if let &[bound] = floats(editor, input, 1)?.values() {
                 Some(bound)
             } else {
                 None
@@ -158,10 +191,5 @@ pub fn fold_activation(editor: &mut Editor, index: usize) -> Option<()> {
         "Clip" => (1.0, bound(1, "min", f32::MIN)?, bound(2, "max", f32::MAX)?),
         _ => return None,
     };
-    editor.absorb(
-        index,
-        node.with_float("slope", slope).with_float("low", low).with_float("high", high),
-        reader_index,
-    );
-    Some(())
+    Some(node.with_float("slope", slope).with_float("low", low).with_float("high", high))
 }

@@ -2,10 +2,13 @@
 
 mod adoptions;
 mod channel_mean;
+mod channels_last;
 mod convolutions;
 mod detr_head;
 mod editor;
 mod folding;
+mod gpu_convolutions;
+mod gpu_layers;
 mod integers;
 mod joined_offsets;
 mod pass;
@@ -58,8 +61,8 @@ pub fn refuse_private_ops(model: &Model) -> Result<()> {
     Ok(())
 }
 
-/// Our nodes must have been claimed, and none may be private.
-pub fn optimize(model: &mut Model, target: Target) -> Optimized {
+/// Our nodes must have been claimed, and none may be private. `has_tf32` says that a GPU's tensor cores take f32.
+pub fn optimize(model: &mut Model, target: Target, has_tf32: bool) -> Optimized {
     let (mut editor, mut rewrites) = (Editor::new(model), Vec::new());
     let mut run = |editor: &mut Editor, description, change: Change| {
         let nodes = apply(editor, change);
@@ -69,28 +72,51 @@ pub fn optimize(model: &mut Model, target: Target) -> Optimized {
     for pass in adoptions::PASSES.iter().filter(|pass| pass.targets.contains(&target)) {
         run(&mut editor, pass.description, &|editor, index| (pass.apply)(editor, index, &context));
     }
-    if context.target != Target::Cpu {
-        if !rewrites.is_empty() {
-            store(editor, model);
-        }
-        return Optimized { rewrites, keeps_layout: false };
-    }
 
-    let scope = convolutions::Scope::choose(&editor, Level::new());
-    run(&mut editor, "Conv runs on our direct and Winograd kernels", &|editor, index| {
-        scope.adopt(editor, index)
-    });
-    run(&mut editor, "2x2 ConvTranspose runs as four pointwise convolutions", &|editor, index| {
-        scope.adopt_transposed(editor, index)
-    });
-    run(&mut editor, "a mean over channels runs as a pointwise convolution", &channel_mean::adopt);
-    run(&mut editor, "offsets and mask are read without Slice, Concat and Sigmoid", &joined_offsets::join);
-    run(&mut editor, "BatchNormalization, scale or bias is folded into the weight", &folding::fold_affine);
-    run(&mut editor, "a residual Add is folded in", &folding::fold_residual);
-    run(&mut editor, "an activation is folded in", &folding::fold_activation);
+    let scope = match target {
+        Target::Cpu => convolutions::Scope::choose(&editor, Level::new()),
+        _ => convolutions::Scope::None,
+    };
+    if target == Target::Cpu {
+        run(&mut editor, "Conv runs on our direct and Winograd kernels", &|editor, index| {
+            scope.adopt(editor, index)
+        });
+        run(&mut editor, "2x2 ConvTranspose runs as four pointwise convolutions", &|editor, index| {
+            scope.adopt_transposed(editor, index)
+        });
+        run(&mut editor, "a mean over channels runs as a pointwise convolution", &channel_mean::adopt);
+    }
+    if target == Target::Cuda {
+        run(&mut editor, "a convolution takes in the layers after it", &|editor, index| {
+            gpu_convolutions::adopt(editor, index, has_tf32)
+        });
+    }
+    // TensorRT runs these layers itself, and would be left with more and smaller cuts.
+    if target != Target::TensorRt {
+        run(
+            &mut editor,
+            "offsets and mask are read without Slice, Concat and Sigmoid",
+            &joined_offsets::join,
+        );
+        run(&mut editor, "BatchNormalization, scale or bias is folded into the weight", &|editor, index| {
+            folding::fold_affine(editor, index, target != Target::Cpu)
+        });
+        run(&mut editor, "a residual Add is folded in", &folding::fold_residual);
+        run(&mut editor, "an activation is folded in", &folding::fold_activation);
+    }
     run(&mut editor, "an output that nothing reads is not computed", &unread_outputs::drop_unread);
-    let packed = RefCell::default();
-    apply(&mut editor, &|editor, index| convolutions::pack(editor, index, &mut packed.borrow_mut()));
+    let (packed, twins) = (RefCell::default(), RefCell::default());
+    match target {
+        Target::Cpu => {
+            apply(&mut editor, &|editor, index| convolutions::pack(editor, index, &mut packed.borrow_mut()));
+        }
+        Target::Cuda => run(&mut editor, "a layer is laid out for the GPU", &|editor, index| {
+            let twins = &mut twins.borrow_mut();
+            gpu_convolutions::settle(editor, index, twins, has_tf32)
+                .or_else(|| gpu_layers::follow(editor, index, twins, &context.types))
+        }),
+        Target::TensorRt => {}
+    }
 
     if !rewrites.is_empty() {
         store(editor, model);

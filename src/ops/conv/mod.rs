@@ -142,12 +142,7 @@ impl Op for Conv {
         let mut dims = vec![inputs.dim(INPUT, 0), inputs.dim(WEIGHT, 0), side(2), side(3)];
         if inputs.0.len() > RESIDUAL {
             for (axis, dim) in dims.iter_mut().enumerate() {
-                *dim = match (*dim, inputs.dim(RESIDUAL, axis)) {
-                    (Dim::Fixed(1), other) => other,
-                    (own @ Dim::Fixed(_), _) | (own, Dim::Fixed(1)) => own,
-                    (own, other) if own == other => own,
-                    _ => Dim::Unknown,
-                };
+                *dim = dim.broadcast(inputs.dim(RESIDUAL, axis));
             }
         }
         vec![Some(dims)]

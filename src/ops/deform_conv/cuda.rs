@@ -1,30 +1,63 @@
-//! Samples a channels-last copy of the input into columns, a chunk at a time, and has cuBLAS multiply each
-//! chunk by the weight while it is still in L2. kernels/deform_conv.cu has the columns' layout.
+//! Samples the input, with its channels last, into columns, a chunk at a time, and has cuBLAS multiply each chunk
+//! by the weight. kernels/deform_conv.cu has the columns' layout.
 
 use std::ops::Range;
 
+use super::layout::Layout;
 use super::{Filter, Geometry};
+use crate::cpu::epilogue::Activation;
 use crate::cuda::{BLOCK, Floats, Gemm, Gpu, Grid, Matrix, Transpose, View};
 use crate::ops::MAX_ELEMENTS;
+use crate::ops::channels_last::{Combination, Operand};
 use crate::{Result, ensure};
 
 /// Tensor cores want rows that start on 16 bytes, which is this many halves.
 const ALIGNMENT: usize = 8;
-/// A product with fewer columns leaves most of a GPU idle, which costs more than missing the cache.
-const LEAST_CHUNK_PIXELS: usize = 512;
+/// A chunk's size in L2 caches, which grow with the GPU. Filling the GPU matters more than staying in its cache.
+const CHUNK_CACHES: usize = 16;
 /// Unless a single pixel needs more.
-const MOST_CHUNK_BYTES: usize = 64 << 20;
+const MOST_CHUNK_BYTES: usize = 128 << 20;
 /// Enough to spread the cost of locating a block's points, and few enough to leave many blocks.
 const LOADS_PER_THREAD: usize = 4;
 
 /// An absent mask or bias is null.
 pub struct Operands {
     pub input: Floats,
-    pub offset: Floats,
-    pub mask: Floats,
+    pub offset: Field,
+    pub mask: Field,
+    pub has_logits: bool,
     pub weight: Floats,
+    pub weight_layout: Layout,
     pub bias: Floats,
+    pub activation: Activation,
     pub output: Floats,
+    /// Of the input and the output.
+    pub layout: Layout,
+}
+
+/// A map of offsets or of masks, and its strides. `Field` in kernels/deform_conv.cu.
+#[derive(Clone, Copy, Default)]
+#[repr(C)]
+pub struct Field {
+    values: Floats,
+    image: i32,
+    channel: i32,
+    pixel: i32,
+}
+
+impl Field {
+    pub fn new(values: Floats, stored: [usize; 4], layout: Layout) -> Self {
+        let [_, channels, height, width] = layout.logical(stored).map(|size| size as i32);
+        let (channel, pixel) = if layout == Layout::Planes { (height * width, 1) } else { (1, channels) };
+        Self { values, image: channels * height * width, channel, pixel }
+    }
+
+    pub fn skip(self, images: usize, channels: usize) -> Self {
+        Self {
+            values: self.values.skip(images * self.image as usize + channels * self.channel as usize),
+            ..self
+        }
+    }
 }
 
 #[repr(C)]
@@ -40,29 +73,19 @@ struct Axis {
 #[repr(C)]
 struct Sample {
     input: Floats,
-    offset: Floats,
-    mask: Floats,
     columns: Floats,
+    offset: Field,
+    mask: Field,
     axes: [Axis; 2],
     channels: i32,
     groups: i32,
     deform_groups: i32,
     slice_channels: i32,
-    depth: i32,
     images: i32,
     first_pixel: i32,
     pixels: i32,
     points_per_block: i32,
-}
-
-#[repr(C)]
-struct Tails {
-    matrix: Floats,
-    leading: Floats,
-    constant: f32,
-    rows: i32,
-    start: i32,
-    depth: i32,
+    has_logits: bool,
 }
 
 /// Whole images, or a part of one.
@@ -77,8 +100,8 @@ struct Convolution<'a> {
     operands: &'a Operands,
     /// The length of a column, and of a row of the weight.
     depth: usize,
+    /// With its channels last.
     weight: Floats,
-    channels_last: Floats,
     columns: Floats,
 }
 
@@ -91,89 +114,78 @@ pub unsafe fn convolve(gpu: &Gpu, geometry: &Geometry, operands: &Operands) -> R
     }
     let (dtype, element_size) = (operands.input.dtype(), operands.input.element_size());
     let (input_pixels, pixels) = (area(geometry.input), area(geometry.output));
-    let samples = filter.channels / filter.groups * filter.taps();
-    let depth = (samples + usize::from(!operands.bias.address().is_null())).next_multiple_of(ALIGNMENT);
+    let depth = filter.channels / filter.groups * filter.taps();
     ensure!(
         filter.groups * depth <= MAX_ELEMENTS,
         "each output pixel takes more than the limit of {MAX_ELEMENTS} samples"
     );
 
-    let pixel_bytes = filter.groups * depth * element_size;
-    // The other half of the cache is for the input and the weight.
-    let cached = gpu.cache_bytes() / 2 / pixel_bytes;
-    let room = cached.max(LEAST_CHUNK_PIXELS).min(MOST_CHUNK_BYTES / pixel_bytes).max(1);
-    let chunk_images = (room / pixels).clamp(1, images);
-    let chunk_pixels =
-        pixels.div_ceil(pixels.div_ceil(room)).next_multiple_of(ALIGNMENT).min(room).min(pixels);
+    let chunk_bytes = (CHUNK_CACHES * gpu.cache_bytes()).min(MOST_CHUNK_BYTES);
+    let most_pixels = (chunk_bytes / (filter.groups * depth * element_size)).max(1);
+    let chunk_images = images.div_ceil(images.div_ceil((most_pixels / pixels).max(1)));
+    let chunk_pixels = pixels
+        .div_ceil(pixels.div_ceil(most_pixels))
+        .next_multiple_of(ALIGNMENT)
+        .min(most_pixels)
+        .min(pixels);
+    let columns = gpu.float_workspace(dtype, &[chunk_images, chunk_pixels, filter.groups, depth])?;
+    let image_len = input_pixels * filter.channels;
+    let copy =
+        (operands.layout == Layout::Planes).then(|| gpu.float_workspace(dtype, &[chunk_images, image_len]));
+    let copy = copy.transpose()?;
 
-    let convolution = Convolution {
-        gpu,
-        geometry,
-        operands,
-        depth,
-        weight: gpu.float_workspace(dtype, &[filter.output_channels, depth])?,
-        channels_last: gpu.float_workspace(dtype, &[chunk_images, input_pixels, filter.channels])?,
-        columns: gpu.float_workspace(dtype, &[chunk_images, chunk_pixels, filter.groups, depth])?,
-    };
     // SAFETY: every chunk lies inside the operands, and fits the workspace.
     unsafe {
-        convolution.prepare(samples, chunk_images * chunk_pixels * filter.groups)?;
+        let mut weight = operands.weight;
+        if operands.weight_layout == Layout::Planes {
+            weight = gpu.float_workspace(dtype, &[filter.output_channels, depth])?;
+            order_weight(gpu, &filter, operands.weight, weight)?;
+        }
+        let convolution = Convolution { gpu, geometry, operands, depth, weight, columns };
         for images in cut(images, chunk_images) {
-            convolution.put_channels_last(&images)?;
+            let given = operands.input.skip(images.start * image_len);
+            if let Some(copy) = copy {
+                put_channels_last(gpu, given, copy, [images.len(), filter.channels, input_pixels])?;
+            }
             for pixels in cut(pixels, chunk_pixels) {
                 let chunk = Chunk { images: images.clone(), pixels };
-                convolution.sample(&chunk)?;
+                convolution.sample(copy.unwrap_or(given), &chunk)?;
                 convolution.multiply(&chunk)?;
             }
         }
+        convolution.finish()
     }
-    Ok(())
+}
+
+/// # Safety
+/// Both hold the filter's weight.
+pub unsafe fn order_weight(gpu: &Gpu, filter: &Filter, from: Floats, to: Floats) -> Result<()> {
+    // SAFETY: as the caller promises.
+    unsafe {
+        put_channels_last(
+            gpu,
+            from,
+            to,
+            [filter.output_channels, filter.channels / filter.groups, filter.taps()],
+        )
+    }
+}
+
+unsafe fn put_channels_last(
+    gpu: &Gpu,
+    from: Floats,
+    to: Floats,
+    [count, channels, pixels]: [usize; 3],
+) -> Result<()> {
+    let (rows, columns) = (channels as i32, pixels as i32);
+    // SAFETY: the caller's tensors have that shape.
+    unsafe { gpu.transpose(count, &Transpose { from, to, rows, columns, to_stride: rows * columns }) }
 }
 
 impl Convolution<'_> {
-    /// Orders the weight like the columns, and fills what follows the samples in both.
-    unsafe fn prepare(&self, samples: usize, columns: usize) -> Result<()> {
-        let (filter, depth) = (self.geometry.filter, self.depth as i32);
-        let reorder = Transpose {
-            from: self.operands.weight,
-            to: self.weight,
-            rows: (filter.channels / filter.groups) as i32,
-            columns: filter.taps() as i32,
-            to_stride: depth,
-        };
-        // SAFETY: the workspace has `depth` values for each output channel, and for each column.
-        unsafe {
-            self.gpu.transpose(filter.output_channels, &reorder)?;
-            if samples == self.depth {
-                return Ok(());
-            }
-            for (matrix, rows, leading, constant) in [
-                (self.weight, filter.output_channels, self.operands.bias, 0.0),
-                (self.columns, columns, Floats::default(), 1.0),
-            ] {
-                let tails =
-                    Tails { matrix, leading, constant, rows: rows as i32, start: samples as i32, depth };
-                self.gpu.launch("deform_conv_tails", Grid::over(rows), &tails)?;
-            }
-        }
-        Ok(())
-    }
-
-    unsafe fn put_channels_last(&self, images: &Range<usize>) -> Result<()> {
-        let (channels, pixels) = (self.geometry.filter.channels, area(self.geometry.input));
-        let transpose = Transpose {
-            from: self.operands.input.skip(images.start * channels * pixels),
-            to: self.channels_last,
-            rows: channels as i32,
-            columns: pixels as i32,
-            to_stride: (channels * pixels) as i32,
-        };
-        // SAFETY: the caller's images fit the workspace.
-        unsafe { self.gpu.transpose(images.len(), &transpose) }
-    }
-
-    unsafe fn sample(&self, chunk: &Chunk) -> Result<()> {
-        let Geometry { input, output, axes, filter, .. } = *self.geometry;
+    /// `input` starts at the chunk's first image, and has its channels last.
+    unsafe fn sample(&self, input: Floats, chunk: &Chunk) -> Result<()> {
+        let Geometry { output, axes, filter, .. } = *self.geometry;
         let Filter { channels, groups, deform_groups, .. } = filter;
         let slice_channels = gcd(channels / groups, channels / deform_groups);
         let wide = 16 / self.columns.element_size();
@@ -183,15 +195,14 @@ impl Convolution<'_> {
         };
         let points = chunk.images.len() * chunk.pixels.len() * filter.taps() * (channels / slice_channels);
         let points_per_block = (BLOCK * LOADS_PER_THREAD / loads).clamp(1, BLOCK);
-        let skipped = chunk.images.start * deform_groups * filter.taps() * area(output);
-        let Operands { offset, mask, .. } = *self.operands;
+        let Operands { offset, mask, has_logits, .. } = *self.operands;
         let sample = Sample {
-            input: self.channels_last,
-            offset: offset.skip(2 * skipped),
-            mask: if mask.address().is_null() { mask } else { mask.skip(skipped) },
+            input,
             columns: self.columns,
+            offset: offset.skip(chunk.images.start, 0),
+            mask: mask.skip(chunk.images.start, 0),
             axes: [0, 1].map(|i| Axis {
-                input: input[i] as i32,
+                input: self.geometry.input[i] as i32,
                 output: output[i] as i32,
                 kernel: filter.kernel[i] as i32,
                 stride: axes[i].stride as i32,
@@ -202,11 +213,11 @@ impl Convolution<'_> {
             groups: groups as i32,
             deform_groups: deform_groups as i32,
             slice_channels: slice_channels as i32,
-            depth: self.depth as i32,
             images: chunk.images.len() as i32,
             first_pixel: chunk.pixels.start as i32,
             pixels: chunk.pixels.len() as i32,
             points_per_block: points_per_block as i32,
+            has_logits,
         };
         // SAFETY: the caller's chunk fits, and the sampler stays inside the image whatever the offsets are.
         unsafe { self.gpu.launch(kernel, Grid::blocks(points.div_ceil(points_per_block)), &sample) }
@@ -215,8 +226,25 @@ impl Convolution<'_> {
     unsafe fn multiply(&self, chunk: &Chunk) -> Result<()> {
         let (Filter { groups, output_channels, .. }, depth) = (self.geometry.filter, self.depth);
         let (rows, plane) = (output_channels / groups, area(self.geometry.output));
-        let output =
-            self.operands.output.skip(chunk.images.start * output_channels * plane + chunk.pixels.start);
+        let output = self.operands.output.skip(chunk.images.start * output_channels * plane);
+        if self.operands.layout == Layout::ChannelsLast {
+            let gemm = Gemm {
+                batch: groups,
+                rows: chunk.images.len() * chunk.pixels.len(),
+                columns: rows,
+                depth,
+                scale: 1.0,
+                left: Matrix::new(self.columns, groups * depth, depth),
+                right: Matrix::new(self.weight, depth, rows * depth).transposed(),
+                product: Matrix::new(
+                    output.skip(chunk.pixels.start * output_channels),
+                    output_channels,
+                    rows,
+                ),
+            };
+            // SAFETY: the caller's chunk lies inside the output.
+            return unsafe { self.gpu.gemm(&gemm) };
+        }
         // Each has a count, and its strides in the weight, the columns and the output.
         let by_group = (groups, [rows * depth, depth, rows * plane]);
         let by_image =
@@ -234,11 +262,26 @@ impl Convolution<'_> {
                 left: Matrix::new(self.weight.skip(call * steps[0]), depth, strides[0]),
                 right: Matrix::new(self.columns.skip(call * steps[1]), groups * depth, strides[1])
                     .transposed(),
-                product: Matrix::new(output.skip(call * steps[2]), plane, strides[2]),
+                product: Matrix::new(output.skip(chunk.pixels.start + call * steps[2]), plane, strides[2]),
             };
             // SAFETY: the caller's chunk lies inside the output.
             unsafe { self.gpu.gemm(&gemm) }
         })
+    }
+
+    /// Adds the bias and applies the activation, in place.
+    unsafe fn finish(&self) -> Result<()> {
+        let Operands { output, bias, activation, layout, .. } = *self.operands;
+        let (Geometry { images, filter, .. }, pixels) = (*self.geometry, area(self.geometry.output));
+        let shape = layout.stored([images, filter.output_channels, 1, pixels]);
+        let mut operands = vec![Operand::broadcast(output, shape)];
+        if !bias.address().is_null() {
+            operands.push(Operand::broadcast(bias, layout.stored([1, filter.output_channels, 1, 1])));
+        } else if activation == Activation::NONE {
+            return Ok(());
+        }
+        // SAFETY: the caller's output and bias have those shapes.
+        unsafe { Combination { shape, operands, multiplies: false, activation }.queue(self.gpu, output) }
     }
 }
 

@@ -2,12 +2,15 @@
 
 mod cpu;
 mod cuda;
+mod layout;
+
+use layout::Layout;
 
 use super::limits::SAMPLES;
 use super::shape::map_size;
 use super::standalone::Case;
 use super::window::{Axis, activation};
-use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes, Tensor};
+use super::{Attribute, Attributes, Call, Declaration, Dim, Op, Port, Shapes, Tensor};
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Activation;
 use crate::cpu::planes::Frame;
@@ -42,7 +45,10 @@ pub const OPS: &[Declaration] = &[
 ];
 
 /// With an activation folded in, and a mask in any of the forms that its attribute `mask` names.
+///
+/// For a GPU, the maps and the weight may have their channels last, and the offsets may end in unread channels.
 pub const FUSED: &[Declaration] = &[Declaration {
+    cuda_example: Some(fused_example),
     inputs: OPS[0].inputs,
     outputs: OPS[0].outputs,
     ..Declaration::private("FusedDeformConv", |attributes| {
@@ -52,8 +58,19 @@ pub const FUSED: &[Declaration] = &[Declaration {
             "logits" => Mask::Logits,
             other => bail!("attribute 'mask' cannot be '{other}'"),
         };
-        let activation = activation(attributes)?;
-        Ok(Box::new(DeformConv { mask, activation, ..DeformConv::read(attributes, true)? }))
+        let layout = |name| {
+            attributes
+                .flag(name, false)
+                .map(|is_last| if is_last { Layout::ChannelsLast } else { Layout::Planes })
+        };
+        Ok(Box::new(DeformConv {
+            mask,
+            activation: activation(attributes)?,
+            layout: layout("channels_last")?,
+            weight_layout: layout("weight_channels_last")?,
+            spare_offsets: attributes.size("spare_offsets", 0, Some(0))?,
+            ..DeformConv::read(attributes, true)?
+        }))
     })
 }];
 
@@ -67,6 +84,15 @@ fn example(rng: &mut fastrand::Rng, modulated: bool) -> Case {
     } else {
         case.input(weight)
     }
+}
+
+fn fused_example(rng: &mut fastrand::Rng) -> Case {
+    let mut random = |shape: &[usize], limit: f32| HostTensor::random(shape, -limit..limit, rng);
+    let flags = ["padding", "channels_last", "weight_channels_last", "spare_offsets"];
+    let case = flags.iter().fold(Case::default(), |case, name| case.int(name, 1)).float("slope", 0.1);
+    let case = case.attribute("mask", Attribute::Text("logits".into())).input(random(&[2, 5, 7, 16], 1.0));
+    let offset = random(&[2, 5, 7, 28], 2.0);
+    case.input(offset.clone()).input(offset).input(random(&[8, 3, 3, 16], 0.3)).input(random(&[8], 1.0))
 }
 
 const INPUT: usize = 0;
@@ -116,6 +142,10 @@ struct DeformConv {
     axes: [Axis; 2],
     groups: usize,
     deform_groups: usize,
+    /// Of the input, the offsets, the mask and the output.
+    layout: Layout,
+    weight_layout: Layout,
+    spare_offsets: usize,
     /// Present when the weight is a constant.
     packed: Option<cpu::PackedWeight>,
 }
@@ -145,6 +175,9 @@ impl DeformConv {
             axes: [0, 1].map(|i| Axis::even(stride[i], padding[i], dilation[i])),
             groups: count(&["groups", "group"])?,
             deform_groups: count(&["deform_groups", "deformable_groups", "deformable_group"])?,
+            layout: Layout::Planes,
+            weight_layout: Layout::Planes,
+            spare_offsets: 0,
             packed: None,
         })
     }
@@ -155,9 +188,8 @@ impl DeformConv {
 
     fn filter(&self, weight: &[usize]) -> Result<Filter> {
         let Self { groups, deform_groups, .. } = *self;
-        let &[output_channels, group_channels, height, width] = weight else {
-            bail!("weight {weight:?} must have 4 axes");
-        };
+        let Ok(stored) = weight.try_into() else { bail!("weight {weight:?} must have 4 axes") };
+        let [output_channels, group_channels, height, width]: [usize; 4] = self.weight_layout.logical(stored);
         ensure!(!weight.contains(&0), "weight {weight:?} is empty");
         let channels = group_channels * groups;
         ensure!(output_channels % groups == 0, "weight {weight:?} does not divide into {groups} groups");
@@ -168,22 +200,33 @@ impl DeformConv {
         Ok(Filter { channels, output_channels, kernel: [height, width], groups, deform_groups })
     }
 
+    fn pack(&self, cpu: &Cpu, weight: &Tensor) -> Result<cpu::PackedWeight> {
+        let (filter, values) = (self.filter(weight.shape())?, weight.floats(cpu)?);
+        let planes = self.weight_layout.to_planes(cpu, &values, weight.shape(), 0)?;
+        cpu::PackedWeight::new(cpu, filter, planes.as_deref().unwrap_or(&values))
+    }
+
     fn geometry<Device>(&self, call: &Call<Device>) -> Result<Geometry> {
         let weight = self.weight_input();
         let filter = self.filter(call.input(weight)?.shape())?;
-        let [images, _, height, width] = call.dims(INPUT)?;
-        call.expect_shape(INPUT, &[images, filter.channels, height, width], weight)?;
+        let [images, _, height, width] = self.layout.logical(call.dims(INPUT)?);
+        let expect = |input, shape, source| call.expect_shape(input, &self.layout.stored(shape), source);
+        expect(INPUT, [images, filter.channels, height, width], weight)?;
         let (Some(rows), Some(columns)) = (
             self.axes[0].output_size(height, filter.kernel[0]),
             self.axes[1].output_size(width, filter.kernel[1]),
         ) else {
             bail!("{} is smaller than the kernel of {}", call.describe(INPUT), call.describe(weight));
         };
+        ensure!(
+            self.spare_offsets == 0 || self.layout == Layout::ChannelsLast,
+            "planes have no spare offsets"
+        );
         let points = filter.deform_groups * filter.taps();
         let planes = if self.mask == Mask::Logits { 3 * points } else { 2 * points };
-        call.expect_shape(OFFSET, &[images, planes, rows, columns], INPUT)?;
+        expect(OFFSET, [images, planes + self.spare_offsets, rows, columns], INPUT)?;
         if self.mask == Mask::Given {
-            call.expect_shape(MASK, &[images, points, rows, columns], INPUT)?;
+            expect(MASK, [images, points, rows, columns], INPUT)?;
         }
         if has_bias(call) {
             call.expect_shape(BIAS, &[filter.output_channels], weight)?;
@@ -203,15 +246,16 @@ fn has_bias<Device>(call: &Call<Device>) -> bool {
 
 impl Op for DeformConv {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
-        let weight = self.weight_input();
-        let side = |axis: usize| {
-            let kernel = inputs.dim(weight, axis).size();
-            match inputs.dim(INPUT, axis).map(|size| self.axes[axis - 2].output_size(size, kernel?)) {
-                Dim::Unknown => inputs.dim(OFFSET, axis).map(Some),
-                known => known,
-            }
+        let dims = |input, layout: Layout| layout.logical([0, 1, 2, 3].map(|axis| inputs.dim(input, axis)));
+        let (input, offset) = (dims(INPUT, self.layout), dims(OFFSET, self.layout));
+        let weight = dims(self.weight_input(), self.weight_layout);
+        let side = |axis: usize| match input[axis]
+            .map(|size| self.axes[axis - 2].output_size(size, weight[axis].size()?))
+        {
+            Dim::Unknown => offset[axis].map(Some),
+            known => known,
         };
-        vec![Some(vec![inputs.dim(INPUT, 0), inputs.dim(weight, 0), side(2), side(3)])]
+        vec![Some(self.layout.stored([input[0], weight[0], side(2), side(3)]).into())]
     }
 
     fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
@@ -220,8 +264,7 @@ impl Op for DeformConv {
 
     fn prepare_cpu(&mut self, cpu: &Cpu, constants: &[Option<Tensor>]) -> Result<()> {
         if let Some(Some(weight)) = constants.get(self.weight_input()) {
-            self.packed =
-                Some(cpu::PackedWeight::new(cpu, self.filter(weight.shape())?, &weight.floats(cpu)?)?);
+            self.packed = Some(self.pack(cpu, weight)?);
         }
         Ok(())
     }
@@ -232,34 +275,57 @@ impl Op for DeformConv {
         let weight = match &self.packed {
             Some(packed) => packed,
             None => {
-                let weight = call.floats(self.weight_input())?;
-                packed_now = cpu::PackedWeight::new(&call.device, geometry.filter, &weight)?;
+                packed_now = self
+                    .pack(&call.device, call.input(self.weight_input())?)
+                    .map_err(|error| error.within("weight"))?;
                 &packed_now
             }
         };
-        let mask = (self.mask == Mask::Given).then(|| call.floats(MASK)).transpose()?;
+        let read = |input, spare| {
+            let values = call.floats(input)?;
+            let planes = self.layout.to_planes(&call.device, &values, call.input(input)?.shape(), spare)?;
+            Ok::<_, crate::Error>((values, planes))
+        };
+        let (input, offset) = (read(INPUT, 0)?, read(OFFSET, self.spare_offsets)?);
+        let mask = (self.mask == Mask::Given).then(|| read(MASK, 0)).transpose()?;
         let bias = has_bias(call).then(|| call.floats(BIAS)).transpose()?;
         let operands = cpu::Operands {
-            input: &call.floats(INPUT)?,
-            offset: &call.floats(OFFSET)?,
-            mask: mask.as_deref(),
+            input: input.1.as_deref().unwrap_or(&input.0),
+            offset: offset.1.as_deref().unwrap_or(&offset.0),
+            mask: mask.as_ref().map(|mask| mask.1.as_deref().unwrap_or(&mask.0)),
             weight,
             bias: bias.as_deref(),
             has_logits: self.mask == Mask::Logits,
             activation: self.activation,
         };
-        call.fill_floats(0, None, |output| cpu::convolve(&call.device, &geometry, &operands, output))
+        let convolve = |output: &mut [f32]| cpu::convolve(&call.device, &geometry, &operands, output);
+        let channels = geometry.filter.output_channels;
+        let plane = geometry.output[0] * geometry.output[1];
+        call.fill_floats(0, None, |output| {
+            self.layout.fill_from_planes(&call.device, output, [channels, plane], convolve)
+        })
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
         let geometry = self.geometry(call)?;
+        let field = |input| {
+            Ok::<_, crate::Error>(cuda::Field::new(call.floats(input)?, call.dims(input)?, self.layout))
+        };
         let operands = cuda::Operands {
             input: call.floats(INPUT)?,
-            offset: call.floats(OFFSET)?,
-            mask: if self.modulated { call.floats(MASK)? } else { Floats::default() },
+            offset: field(OFFSET)?,
+            mask: match self.mask {
+                Mask::None => cuda::Field::default(),
+                Mask::Given => field(MASK)?,
+                Mask::Logits => field(OFFSET)?.skip(0, 2 * self.deform_groups * geometry.filter.taps()),
+            },
+            has_logits: self.mask == Mask::Logits,
             weight: call.floats(self.weight_input())?,
+            weight_layout: self.weight_layout,
             bias: if has_bias(call) { call.floats(BIAS)? } else { Floats::default() },
+            activation: self.activation,
             output: call.output_floats(0, None)?,
+            layout: self.layout,
         };
         // SAFETY: `geometry` checked every shape.
         unsafe { cuda::convolve(&call.device, &geometry, &operands) }

@@ -1,0 +1,108 @@
+//! The layers of a convolutional network on maps whose channels come last, which is how a GPU's tensor cores read
+//! them. Only our own rewriting writes these nodes, for GPUs. Their CPU forms are plain loops, for the self-check.
+
+mod combine;
+mod conv;
+mod join;
+mod pool;
+mod resize;
+
+pub(super) use combine::{Combination, Operand};
+pub use join::MOST_PARTS;
+
+use super::standalone::Case;
+use super::{Attributes, Declaration, Dim, Op, Port, Shapes};
+use crate::cuda::{Floats, Grid, View};
+use crate::tensor::HostTensor;
+use crate::{Result, ensure};
+
+pub const OPS: &[Declaration] = &[
+    conv::CONV,
+    combine::COMBINE,
+    combine::PAD,
+    combine::SPREAD,
+    join::JOIN,
+    pool::POOL,
+    pool::MEAN,
+    resize::RESIZE,
+];
+
+const INPUT: usize = 0;
+const ONE_INPUT: &[Port] = &[Port::main("input")];
+
+const fn declare(
+    name: &'static str,
+    inputs: &'static [Port],
+    build: fn(&Attributes) -> Result<Box<dyn Op>>,
+    example: fn(&mut fastrand::Rng) -> Case,
+) -> Declaration {
+    const OUTPUTS: &[Port] = &[Port::main("output")];
+    Declaration { inputs, outputs: OUTPUTS, cuda_example: Some(example), ..Declaration::private(name, build) }
+}
+
+fn with_maps(case: Case, shapes: &[&[usize]], rng: &mut fastrand::Rng) -> Case {
+    shapes.iter().fold(case, |case, shape| case.input(HostTensor::random(shape, -1.0..1.0, rng)))
+}
+
+fn dims_of(inputs: &Shapes, input: usize) -> [Dim; 4] {
+    [0, 1, 2, 3].map(|axis| inputs.dim(input, axis))
+}
+
+/// A list of `N` sizes, which are all `least` by default.
+fn sizes<const N: usize>(attributes: &Attributes, name: &str, least: usize) -> Result<[usize; N]> {
+    let sizes = attributes.sizes(name, least)?.unwrap_or(vec![least; N]);
+    ensure!(sizes.len() == N, "attribute '{name}' must hold {N} values");
+    Ok(std::array::from_fn(|index| sizes[index]))
+}
+
+/// Sets each value of a map from its image, row, column and channel.
+fn fill(values: &mut [f32], shape: [usize; 4], value_at: impl Fn([usize; 4]) -> f32) -> Result<()> {
+    let strides = strides(shape);
+    for (index, value) in values.iter_mut().enumerate() {
+        *value = value_at([0, 1, 2, 3].map(|axis| index / strides[axis] % shape[axis]));
+    }
+    Ok(())
+}
+
+fn strides([_, height, width, channels]: [usize; 4]) -> [usize; 4] {
+    [height * width * channels, width * channels, channels, 1]
+}
+
+fn offset(place: [usize; 4], strides: [usize; 4]) -> usize {
+    place.iter().zip(strides).map(|(index, stride)| index * stride).sum()
+}
+
+/// The values that a thread moves at once, where the channels allow it.
+fn vector_len(values: Floats) -> usize {
+    16 / values.element_size()
+}
+
+/// Whether each pixel of such a map starts a vector.
+fn is_wide(values: Floats, channels: usize) -> bool {
+    channels.is_multiple_of(vector_len(values)) && values.address().addr().is_multiple_of(16)
+}
+
+/// `Output` in kernels/channels_last.cu.
+#[derive(Clone, Copy)]
+#[repr(C)]
+struct Output {
+    values: Floats,
+    shape: [i32; 4],
+    is_wide: bool,
+}
+
+impl Output {
+    /// `reads_wide` says that the inputs can be read a vector at a time.
+    fn new(values: Floats, shape: [usize; 4], reads_wide: bool) -> Self {
+        Self {
+            values,
+            shape: shape.map(|size| size as i32),
+            is_wide: reads_wide && is_wide(values, shape[3]),
+        }
+    }
+
+    fn grid(&self) -> Grid {
+        let len: usize = self.shape.iter().map(|&size| size as usize).product();
+        Grid::over(if self.is_wide { len / vector_len(self.values) } else { len })
+    }
+}
