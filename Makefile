@@ -4,6 +4,7 @@ DEPS := $(CURDIR)/.deps
 BIN := .deps/venv/bin
 ENGINE = $(if $(shell command -v docker),docker,podman)
 IMAGE = gpu
+GPU_STACK = .deps/triton/.done .deps/gpu-ort/.done .deps/gpu-ort-cuda12/.done
 SITE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")
 
 # triton-sys runs bindgen. The libclang wheel has no stddef.h, so the C compiler lends its own.
@@ -22,7 +23,7 @@ TARGETS = strings config ops graph
 SECONDS = 600
 LONGEST = 512
 
-.PHONY: dist demo serve test lint bench soak fuzz sanitize gpu-check licenses packages image release-check toolchain clean
+.PHONY: dist demo serve test lint bench soak fuzz sanitize gpu-check gpu-trace licenses packages image release-check toolchain clean
 
 dist: toolchain
 	cargo build --release --locked --workspace --exclude rustops-fuzz
@@ -37,7 +38,7 @@ demo: dist .deps/triton/.done
 serve: dist .deps/triton/.done
 	dist/bin/rustops serve --tritonserver .deps/triton/pytriton/tritonserver/bin/tritonserver $(or $(ARGS),model_repository)
 
-test: dist .deps/triton/.done .deps/oldest-ort/.done .deps/polygraphy/.done .deps/peers/.done
+test: dist $(GPU_STACK) .deps/oldest-ort/.done .deps/polygraphy/.done .deps/peers/.done
 	cargo test --locked --package rustops --package rustops-fuzz
 	$(BIN)/python -m pytest
 
@@ -72,6 +73,11 @@ sanitize: dist
 
 gpu-check: dist .deps/triton/.done .deps/peers/.done
 	$(BIN)/python -m gpu_check $(ARGS)
+
+# Only the JSON goes to stdout.
+gpu-trace:
+	@$(MAKE) --no-print-directory dist $(GPU_STACK) >&2
+	@$(BIN)/python -m harness.gpu_trace $(ARGS)
 
 licenses: toolchain
 	$(BIN)/python -m release.licenses dist/share/licenses/rustops

@@ -43,6 +43,7 @@ class Server:
         self.repository = models or self.folder / "models"
         self.repository.mkdir(exist_ok=True)
         self.ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
+        self.environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
         self._command = [
             *launcher,
             str(paths.TRITON / "bin/tritonserver"),
@@ -56,9 +57,8 @@ class Server:
         ]
 
     def __enter__(self) -> Self:
-        environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
         with (self.folder / "log").open("w") as log:
-            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=environment)
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=self.environment)
         self._cleanup.callback(self.process.wait)
         self._cleanup.callback(self.process.kill)
         deadline = time.monotonic() + START_SECONDS
