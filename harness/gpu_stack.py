@@ -1,6 +1,7 @@
 """The real Triton and ONNX Runtime's real CUDA provider, on stand-ins for NVIDIA's libraries."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +11,11 @@ from harness.server import Server
 OPERATIONS = ("launch", "call", "copy")
 BLOCKING_COPY = "copy device to pageable"
 # A simulated GPU has no counters to read, and every byte of a pool is filled at the start.
-TRITON_FLAGS = ("--allow-gpu-metrics=false", f"--pinned-memory-pool-byte-size={32 << 20}")
+TRITON_FLAGS = (
+    "--allow-gpu-metrics=false",
+    f"--pinned-memory-pool-byte-size={16 << 20}",
+    *(f"--cuda-memory-pool-byte-size={gpu}:{8 << 20}" for gpu in (0, 1)),
+)
 
 
 @dataclass(frozen=True)
@@ -46,7 +51,21 @@ class SimulatedServer(Server):
         trace = self.folder / "trace"
         self._trace = self._cleanup.enter_context(trace.open("w+"))
         self.environment |= nvidia.environment() | {"RUSTOPS_STACK_TRACE": str(trace)}
+        self._only_counting = self.folder / "only-counting"
+        self.environment["RUSTOPS_STACK_ONLY_COUNTING"] = str(self._only_counting)
         self.pinned_bytes = 0
+
+    @contextmanager
+    def only_counting(self) -> Iterator[None]:
+        """For graphs with ORT's kernels, whose results are arbitrary: ours are skipped too.
+
+        Each size that is read back from a GPU is then 1. Load outside this, for the self-check's sake.
+        """
+        self._only_counting.touch()
+        try:
+            yield
+        finally:
+            self._only_counting.unlink()
 
     def take_trace(self) -> Trace:
         """All that has happened since the last call, which also brings `pinned_bytes` up to date."""

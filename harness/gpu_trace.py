@@ -10,6 +10,7 @@ from pathlib import Path
 from tritonclient.utils import InferenceServerException
 
 from gpu_check import data_sets
+from gpu_check.report import CheckFailed
 from harness import paths
 from harness.gpu_stack import SimulatedServer, Trace
 from harness.graphs import Tensors
@@ -34,10 +35,11 @@ def measure(server: SimulatedServer, name: str, inputs: Tensors, requests: int =
         server.http.infer(name, inputs)
         return server.take_trace()
 
-    for _ in range(WARM_UPS):
-        ask()
-    before = server.pinned_bytes
-    traces = [ask() for _ in range(requests)]
+    with server.only_counting():
+        for _ in range(WARM_UPS):
+            ask()
+        before = server.pinned_bytes
+        traces = [ask() for _ in range(requests)]
     return Steady(traces[-1], server.pinned_bytes - before)
 
 
@@ -78,7 +80,7 @@ def main() -> int:
     for folder in options.folders:
         try:
             print(json.dumps({"model": folder.resolve().name, **report(folder, options)}), flush=True)
-        except (InferenceServerException, OSError, RuntimeError, AssertionError) as error:
+        except (InferenceServerException, OSError, RuntimeError, CheckFailed) as error:
             print(f"{folder}: {error}", file=sys.stderr)
             has_failed = True
     return int(has_failed)

@@ -62,6 +62,7 @@ Word pass_on(const Call& call) {
         bool is_set_up = has_any(name, {"Create", "Destroy", "Set", "Get", "Init", "Finalize", "Derive", "Make"});
         if (!is_set_up) note("call", call.name);
         if (is_from_onnxruntime(call)) return pretend(name, call.words.data());
+        if (!is_set_up && is_only_counting()) return OK;
     } else if (has_any(name, {"cuMemset", "cuGraphLaunch"})) {
         note("launch", call.name);
     } else if (has_any(name, {"cuMemcpy"})) {

@@ -77,8 +77,8 @@ int on(Stream* stream, Queue queue) {
 int copy_rows(char* to, size_t to_pitch, const char* from, size_t from_pitch, size_t bytes, size_t rows,
               Stream* stream) {
     if (bytes * rows == 0) return OK;
-    note("copy", describe_copy(to, from));
     return on(stream, [=](Stream* stream) {
+        before_copy(to, from, bytes, stream);
         for (size_t row = 0; row < rows; row++) {
             int status = UNTRACED(cuMemcpyAsync, to + row * to_pitch, from + row * from_pitch, bytes, stream);
             if (status != OK) return status;

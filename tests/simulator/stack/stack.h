@@ -27,7 +27,10 @@ void queue_host_function(Stream* stream, std::function<void()> function);
 // The device whose memory this is, HOST for pinned memory, or else PAGEABLE.
 constexpr int PAGEABLE = -2;
 int place_of(const void* address);
-std::string describe_copy(const void* to, const void* from);
+// Whether our own kernels and library calls are skipped too, because their inputs would be arbitrary.
+bool is_only_counting();
+// Comes before each copy, with the stream's device current.
+void before_copy(const void* to, const char* from, size_t bytes, Stream* stream);
 
 template <typename... Values>
 int call_behind(void* function, const char* name, Values... values) {

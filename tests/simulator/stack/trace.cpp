@@ -81,9 +81,20 @@ int place_of(const void* address) {
     return allocation ? allocation->device : PAGEABLE;
 }
 
-std::string describe_copy(const void* to, const void* from) {
+bool is_only_counting() {
+    static const char* sign = getenv("RUSTOPS_STACK_ONLY_COUNTING");
+    return sign && access(sign, F_OK) == 0;
+}
+
+void before_copy(const void* to, const char* from, size_t bytes, Stream* stream) {
+    constexpr size_t MOST_SIZES = 8;
+    int source = place_of(from), target = place_of(to);
     auto name = [](int place) { return place == PAGEABLE ? "pageable" : place == HOST ? "pinned" : "device"; };
-    return std::string(name(place_of(from))) + " to " + name(place_of(to));
+    note("copy", std::string(name(source)) + " to " + name(target));
+    if (source < 0 || target >= 0 || bytes > MOST_SIZES * sizeof(int64_t) || !is_only_counting()) return;
+    // This may be sizes that a skipped kernel would have written. With 1 for each, all that follows has work to do.
+    UNTRACED(cuMemsetD8Async, from, 0, bytes, stream);
+    for (size_t at = 0; at < bytes; at += sizeof(int64_t)) UNTRACED(cuMemsetD8Async, from + at, 1, size_t{1}, stream);
 }
 
 extern "C" {
@@ -127,8 +138,8 @@ int cuMemFreeHost(void* address) {
     return note_pinned(), status;
 }
 
-int cuMemcpyAsync(void* to, const void* from, size_t bytes, Stream* stream) {
-    note("copy", describe_copy(to, from));
+int cuMemcpyAsync(void* to, const char* from, size_t bytes, Stream* stream) {
+    before_copy(to, from, bytes, stream);
     return UNTRACED(cuMemcpyAsync, to, from, bytes, stream);
 }
 
@@ -146,6 +157,7 @@ int cuLaunchKernel(void* function, unsigned blocks_x, unsigned blocks_y, unsigne
         std::lock_guard guard(lock);
         note("launch", kernel_names[function]);
     }
+    if (is_only_counting()) return OK;
     return UNTRACED(cuLaunchKernel, function, blocks_x, blocks_y, blocks_z, threads_x, threads_y, threads_z,
                     shared_bytes, stream, parameters, extra);
 }
