@@ -1,11 +1,12 @@
 """Requests through NVIDIA's tritonclient, the same for HTTP and gRPC."""
 
-from collections.abc import Sequence
+import time
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import tritonclient.grpc
 import tritonclient.http
-from tritonclient.utils import np_to_triton_dtype
+from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from harness.graphs import Tensors
 
@@ -34,6 +35,18 @@ class Client:
         if self.protocol == "grpc":
             options.setdefault("client_timeout", TIMEOUT_SECONDS)
         return tensors_of(self.raw.infer(model, self.inputs(inputs), outputs=wanted, **options))
+
+
+def once_unused(unregister: Callable[[], object]) -> None:
+    """Triton lets go of a shared memory region a moment after it has answered."""
+    deadline = time.monotonic() + 10
+    while True:
+        try:
+            unregister()
+            return
+        except InferenceServerException as refusal:
+            if "in use" not in refusal.message() or time.monotonic() > deadline:
+                raise
 
 
 def tensors_of(result: Any) -> Tensors:

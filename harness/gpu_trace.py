@@ -2,11 +2,13 @@
 
 import argparse
 import json
+import subprocess
 import sys
 from collections import Counter
 from dataclasses import dataclass
 from pathlib import Path
 
+from google.protobuf.message import DecodeError
 from tritonclient.utils import InferenceServerException
 
 from gpu_check import data_sets
@@ -61,7 +63,9 @@ def report(folder: Path, options: argparse.Namespace) -> dict[str, object]:
 
 
 def tally(events: list[str]) -> dict[str, int]:
-    return dict(Counter(events).most_common())
+    """With the names of ORT's kernels as C++ spells them."""
+    readable = subprocess.check_output(["c++filt", "--no-params"], input="\n".join(events), text=True)
+    return dict(Counter(readable.splitlines()).most_common())
 
 
 def main() -> int:
@@ -80,7 +84,7 @@ def main() -> int:
     for folder in options.folders:
         try:
             print(json.dumps({"model": folder.resolve().name, **report(folder, options)}), flush=True)
-        except (InferenceServerException, OSError, RuntimeError, CheckFailed) as error:
+        except (InferenceServerException, OSError, RuntimeError, DecodeError, CheckFailed) as error:
             print(f"{folder}: {error}", file=sys.stderr)
             has_failed = True
     return int(has_failed)

@@ -103,6 +103,12 @@ class Server:
                 raise TimeoutError(f"{name} did not unload")
             time.sleep(0.005)
 
+    def unload_all(self) -> None:
+        """The models go in the background."""
+        for model in self.http.raw.get_model_repository_index():
+            if model.get("state") == "READY":
+                self.http.raw.unload_model(model["name"])
+
     def together(self, calls: Sequence[Callable[[Client], Any]], protocol: str = "grpc") -> list[Any]:
         """Makes the calls at once, each with its own client. One that is refused gives its exception."""
 

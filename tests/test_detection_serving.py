@@ -8,6 +8,8 @@ from tritonclient.utils import InferenceServerException
 
 from harness import detections, paths, recorded
 
+pytestmark = pytest.mark.on_gpu
+
 ORACLES = paths.ROOT / "tests/oracles"
 CASES = recorded.load(ORACLES / "detection.npz")
 
@@ -24,6 +26,7 @@ NO_DETECTIONS = {
 }
 
 
+@pytest.mark.on_real_gpu
 def test_an_end_to_end_yolo_agrees_with_torchvision(each_server, protocol, name):
     each_server.load(name, detections.yolo_model())
     outputs = each_server.client(protocol).infer(name, detections.yolo_head())

@@ -14,6 +14,7 @@ from harness.faulty import TABLE, lookup, looper
 from harness.graphs import value
 
 
+@pytest.mark.on_real_gpu
 def test_requests_of_several_rows_get_their_own(server, protocol, name):
     server.load(name, lookup(), repository.full_batches(6))
     requests = [{"x": np.random.default_rng(rows).integers(10, size=(rows, 3))} for rows in (1, 2, 3)]
@@ -41,6 +42,7 @@ def test_a_bad_request_fails_alone(server, protocol, name):
     assert (counts["success"]["count"], counts["fail"]["count"]) == (2, 1)
 
 
+@pytest.mark.on_real_gpu
 def test_requests_in_one_batch_may_want_different_outputs(server, name):
     nodes = [make_node("Neg", ["x"], ["minus"]), make_node("Abs", ["x"], ["size"])]
     model = graphs.model(nodes, [value("x", ["n", 1])], [value("minus", ["n", 1]), value("size", ["n", 1])])

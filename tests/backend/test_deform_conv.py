@@ -6,6 +6,9 @@ from numpy.testing import assert_allclose
 
 from harness import graphs, repository, sessions
 from harness.deform_conv import CONSTANTS, Layer
+from harness.gpu_stack import GpuServer
+
+pytestmark = pytest.mark.on_gpu
 
 SMALL = Layer(5, 7, (9, 11))
 LAYERS = {
@@ -70,7 +73,9 @@ def test_half_precision(each_server, name):
     exact = expected(SMALL, {key: array.astype(np.float32) for key, array in halves.items()})
     output = served(each_server, name, SMALL.exported(halves), halves)
     assert output.dtype == np.float16
-    assert_allclose(output, exact, atol=2e-5, rtol=2**-11)
+    # CUDA also rounds the samples, which tensor cores take as f16.
+    samples = 2**-11 if isinstance(each_server, GpuServer) else 0
+    assert_allclose(output, exact, atol=2e-5 + samples, rtol=2**-11)
 
 
 def test_weights_that_come_with_each_request(server, name):
@@ -104,6 +109,8 @@ def test_a_bad_attribute_fails_the_load(load_error):
     assert "node 'node': attribute 'stride'" in load_error(SMALL.exported(SMALL.tensors(), stride=[0, 1]))
 
 
+# The simulator would take most of a minute.
+@pytest.mark.on_real_gpu
 def test_four_instances_share_a_session_with_different_shapes_at_once(server, name):
     weights = {key: SMALL.tensors()[key] for key in CONSTANTS}
     server.load(name, SMALL.exported(SMALL.tensors()), "instance_group { count: 4 kind: KIND_CPU }")

@@ -32,6 +32,7 @@ MODELS = {
 
 
 @pytest.mark.parametrize("case", MODELS)
+@pytest.mark.on_real_gpu
 def test_every_repeat_is_answered(each_server, name, case):
     each_server.load(name, MODELS[case], "instance_group { count: 1 kind: KIND_CPU }")
     for seed in range(4):

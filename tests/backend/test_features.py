@@ -1,7 +1,6 @@
 """Triton's features that pass through a backend: versions, warm-up, ensembles, the cache, shared memory."""
 
 import os
-import time
 from contextlib import contextmanager
 
 import numpy as np
@@ -12,6 +11,7 @@ from numpy.testing import assert_array_equal
 from onnx.helper import make_node
 
 from harness import graphs, repository
+from harness.client import once_unused
 from harness.graphs import unary, value
 from harness.repository import port
 
@@ -39,6 +39,7 @@ def test_labels(server, name):
     assert result.as_numpy("y").item().endswith(b":1:dog")
 
 
+@pytest.mark.on_real_gpu
 def test_reloading_changes_the_instances_and_then_the_file(server, name):
     server.load(name, unary("Neg", ["n", 2]))
     for count in (3, 1):
@@ -59,6 +60,7 @@ def test_a_failed_load_leaves_the_name_usable(server, name, load_error):
 @pytest.mark.parametrize(
     ("dtype", "type_name", "data"), [(np.float32, "FP32", "random"), (object, "STRING", "zero")]
 )
+@pytest.mark.on_gpu
 def test_warm_up(server, name, dtype, type_name, data):
     sample = f'inputs {{ key: "x" value {{ data_type: TYPE_{type_name} dims: [2000] {data}_data: true }} }}'
     config = "max_batch_size: 4" + port("input", "x", type_name, [2000])
@@ -98,19 +100,8 @@ def shared_region(client, size):
     try:
         yield region
     finally:
-        unregister(client)
+        once_unused(lambda: client.raw.unregister_system_shared_memory("region"))
         shm.destroy_shared_memory_region(region)
-
-
-def unregister(client):
-    """Triton lets go of a region a moment after it has answered."""
-    deadline = time.monotonic() + 10
-    while True:
-        try:
-            return client.raw.unregister_system_shared_memory("region")
-        except client.api.InferenceServerException as refusal:
-            if "in use" not in refusal.message() or time.monotonic() > deadline:
-                raise
 
 
 def infer_in_region(client, name, x, source, target, room):
@@ -125,6 +116,7 @@ def infer_in_region(client, name, x, source, target, room):
     [(0, 16384), (1, 16387), (0, 0), (0, 400)],
     ids=["aligned", "misaligned", "same", "overlapping"],
 )
+@pytest.mark.on_real_gpu
 def test_shared_memory(server, protocol, name, source, target):
     node = make_node("Transpose", ["x"], ["y"], perm=[0, 2, 1])
     server.load(name, graphs.model([node], [value("x", ["n", 50, 60])], [value("y", ["n", 60, 50])]))
@@ -142,6 +134,7 @@ def test_shared_memory(server, protocol, name, source, target):
             infer_in_region(client, name, x, source, target, 100)
 
 
+@pytest.mark.on_real_gpu
 def test_rows_that_run_singly_may_be_written_over_their_input(server, client, name):
     node = make_node("Transpose", ["x"], ["y"], perm=[0, 2, 1])
     model = graphs.model([node], [value("x", ["n", 5, 6])], [value("y", ["n", 6, 5])])

@@ -62,10 +62,12 @@ def tensorrt_domain():
 
 
 @pytest.mark.parametrize("build", [in_branch, in_loop, in_function, never_imported, tensorrt_domain])
+@pytest.mark.on_real_gpu
 def test_ops_are_found(each_server, name, build):
     assert each_server.http.infer(each_server.load(name, build()), GATHER)["y"].tolist() == [[30, 10, 20]]
 
 
+@pytest.mark.on_gpu
 def test_an_index_out_of_range_names_the_node(server, protocol, name):
     server.load(name, tensorrt_domain())
     with pytest.raises(InferenceServerException, match=r"GatherTopk node 'pick'.*\b3\b"):
@@ -113,12 +115,14 @@ def batched_nms(label_type):
     )
 
 
-@pytest.mark.parametrize("label_type", [np.int32, np.int64])
+@pytest.mark.parametrize("label_type", [pytest.param(np.int32, marks=pytest.mark.on_real_gpu), np.int64])
+@pytest.mark.on_gpu
 def test_labels_have_the_declared_type(each_server, name, label_type):
     answer = each_server.http.infer(each_server.load(name, batched_nms(label_type)), detections(0.5))
     assert_array_equal(answer["labels"], np.array([[1, -1]], label_type), strict=True)
 
 
+@pytest.mark.on_gpu
 def test_no_detections_is_a_successful_answer(each_server, protocol, name):
     client = each_server.client(protocol)
     assert client.infer(each_server.load(name, batched_nms(np.int64)), detections(0))["labels"].tolist() == [
@@ -140,6 +144,7 @@ def test_no_detections_is_a_successful_answer(each_server, protocol, name):
 
 
 @pytest.mark.parametrize("shape", [(1, 1, 2, 3), (1, 1, 6)], ids=["rank_4", "rank_3"])
+@pytest.mark.on_gpu
 def test_attention_has_the_declared_rank(each_server, name, shape):
     """One point in the middle of a one-pixel map reads that pixel."""
     inputs = {
@@ -159,6 +164,7 @@ def test_attention_has_the_declared_rank(each_server, name, shape):
     )
 
 
+@pytest.mark.on_gpu
 def test_an_input_skipped_before_another(each_server, name):
     inputs = {"x": np.float32([[1, 3]]), "": np.float32([]), "beta": np.float32([10, 20])}
     each_server.load(name, graphs.one_node("LayerNorm", inputs, {"y": (np.float32, 2)}, domain=""))

@@ -24,6 +24,7 @@ KINDS = {
 
 @pytest.mark.parametrize(("dtype", "type_name"), [(np.int32, "INT32"), (np.float32, "FP32")])
 @pytest.mark.parametrize("kind", KINDS)
+@pytest.mark.on_real_gpu
 def test_every_batch_input(server, name, kind, dtype, type_name):
     """The graph hands every row a copy of the whole flat input, and of the batch input."""
     rank = np.ndim(KINDS[kind][0])
@@ -47,6 +48,7 @@ def test_every_batch_input(server, name, kind, dtype, type_name):
     assert answer["seen"][0].tolist() == KINDS[kind][order]
 
 
+@pytest.mark.on_real_gpu
 def test_a_flat_output_is_scattered_by_the_input_shapes(server, protocol, name):
     config = repository.full_batches(3) + RAGGED + port("output", "y", "FP32", [-1, -1])
     config += 'batch_output { kind: BATCH_SCATTER_WITH_INPUT_SHAPE target_name: "y" source_input: "x" }'

@@ -31,6 +31,7 @@ def pooling():
 
 
 @pytest.mark.parametrize("make", [convolutions, pooling, detector])
+@pytest.mark.on_real_gpu
 def test_a_thousand_answers_have_the_same_bits(server, name, make):
     """On two instances, while other requests leave NaN in the memory that they share."""
     model, inputs = make()
@@ -62,9 +63,13 @@ UNWRITTEN = {
     "cast": ([make_node("Cast", ["x"], ["y"], to=1)], "y", {}, lambda x: x),
     "times_one": ([make_node("Mul", ["x", "c"], ["y"])], "y", {"c": np.float32(1)}, lambda x: x),
 }
+NEEDS_A_KERNEL = dict.fromkeys(["cast", "times_one"], pytest.mark.on_real_gpu)
 
 
-@pytest.mark.parametrize("kind", UNWRITTEN)
+@pytest.mark.parametrize(
+    "kind", [pytest.param(kind, marks=NEEDS_A_KERNEL.get(kind, ())) for kind in UNWRITTEN]
+)
+@pytest.mark.on_gpu
 def test_an_output_that_is_only_passed_on_is_still_written(each_server, protocol, name, kind):
     nodes, output, constants, expected = UNWRITTEN[kind]
     each_server.load(name, graphs.model(nodes, [value("x", [SIZE])], [value(output, [SIZE])], constants))
@@ -74,6 +79,7 @@ def test_an_output_that_is_only_passed_on_is_still_written(each_server, protocol
         assert_array_equal(client.infer(name, {"x": x})[output], expected(x))
 
 
+@pytest.mark.on_real_gpu
 def test_a_sum_of_nothing_is_zero_and_not_the_last_answer(each_server, name):
     node = make_node("MatMul", ["a", "b"], ["y"])
     ports = [value("a", [8, None]), value("b", [None, 8])]

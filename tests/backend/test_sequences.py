@@ -39,6 +39,7 @@ def sequence_config(strategy, rest):
 
 
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.on_real_gpu
 def test_controls_reach_the_graph(server, protocol, name, strategy):
     controls = {
         "start": (np.int32, "CONTROL_SEQUENCE_START int32_false_true: [0, 1]"),
@@ -81,6 +82,7 @@ def state(dims, rest, dtype="INT32"):
     "extra", ["", "use_same_buffer_for_input_output: true"], ids=["two_buffers", "one_buffer"]
 )
 @pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.on_real_gpu
 def test_state_is_carried_between_requests(server, name, strategy, extra):
     server.load(name, accumulator(), sequence_config(strategy, state([1], ZEROS + extra)))
     assert [output["name"] for output in server.config(name)["output"]] == ["y"]
@@ -89,6 +91,7 @@ def test_state_is_carried_between_requests(server, name, strategy, extra):
     assert answers == [[[total] for total in np.cumsum(steps)] for steps in sequences.values()]
 
 
+@pytest.mark.on_real_gpu
 def test_idle_slots_are_padded(server, name):
     server.load(name, accumulator(), sequence_config("direct", state([1], ZEROS)))
 
@@ -117,6 +120,7 @@ def test_states_of_different_sizes_and_strings(server, name, strategy):
     assert [answers[-1] for answers in server.together(calls)] == [[b"", *steps] for steps in words.values()]
 
 
+@pytest.mark.on_gpu
 def test_a_string_correlation_id(server, name):
     model = graphs.model(
         [make_node("Identity", ["id"], ["y"])],
@@ -173,6 +177,7 @@ def test_a_bad_step_fails_alone_and_every_state_stays_right(server, name, strate
     assert 3 in [batch["batch_size"] for batch in server.statistics(name)["batch_stats"]]
 
 
+@pytest.mark.on_real_gpu
 def test_a_state_with_no_initial_value_starts_as_zeros(server, name):
     """Triton would hand over memory that earlier sequences had."""
     server.load(name, accumulator(), sequence_config("direct", state([64], "")))
@@ -206,6 +211,7 @@ def test_states_that_triton_would_swap_are_refused(load_error):
     [(["h_out", "c_out"], ""), (["new_h", "updated_c"], "use_same_buffer_for_input_output: true")],
     ids=["in_order", "same_buffer"],
 )
+@pytest.mark.on_real_gpu
 def test_each_state_follows_its_own_output(server, name, outputs, extra):
     server.load(name, *two_states(outputs, extra))
     assert play(name, 1, ints(1, 2, 3))(server.http) == [[0, 0], [1, -1], [3, -3]]

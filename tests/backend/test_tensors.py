@@ -52,6 +52,7 @@ def post(server, name, tensor, body, cuts=()):
 
 @pytest.mark.parametrize("dims", [["n", "m"], [None, None]], ids=["batched", "unbatched"])
 @pytest.mark.parametrize("dtype", NUMBERS)
+@pytest.mark.on_real_gpu
 def test_every_number_type(server, name, dtype, dims):
     nodes = [
         make_node("Concat", ["x", "z"], ["y"], axis=1),
@@ -69,12 +70,14 @@ def test_every_number_type(server, name, dtype, dims):
         assert_array_equal(answer["wide"], x.astype(np.float64), strict=True)
 
 
+@pytest.mark.on_gpu
 def test_bfloat16(server, protocol, name):
     server.load(name, unary("Identity", ["n", 3], ml_dtypes.bfloat16))
     x = np.array([[1.5, -2, 2.0**100]], ml_dtypes.bfloat16)
     assert_array_equal(server.client(protocol).infer(name, {"x": x})["y"].astype("f4"), x.astype("f4"))
 
 
+@pytest.mark.on_gpu
 def test_strings_keep_every_byte(each_server, protocol, name):
     each_server.load(name, unary("Identity", ["n", 2], object), repository.full_batches(3))
     requests = [[[b"", "é".encode()]], [[b"a\0b", b"\xff\xfe"], [b"x" * 70_000, b"\0"]]]
@@ -82,6 +85,7 @@ def test_strings_keep_every_byte(each_server, protocol, name):
     assert [answer["y"].tolist() for answer in answers] == requests
 
 
+@pytest.mark.on_gpu
 def test_malformed_strings_are_refused(server, name):
     server.load(name, unary("Identity", ["n", 2], object))
     tensor = {"name": "x", "datatype": "BYTES", "shape": [1, 2]}
@@ -90,6 +94,7 @@ def test_malformed_strings_are_refused(server, name):
     assert post(server, name, tensor, b"\1\0\0\0a\2\0\0\0bc")[1]["outputs"][0]["data"] == ["a", "bc"]
 
 
+@pytest.mark.on_real_gpu
 def test_bytes_split_inside_elements(server, name):
     server.load(name, unary("Neg", ["n", "m"], np.float64))
     x = np.arange(5000.0)
@@ -100,6 +105,7 @@ def test_bytes_split_inside_elements(server, name):
     assert_array_equal(reply["outputs"][0]["data"], -x)
 
 
+@pytest.mark.on_real_gpu
 def test_reshape(server, protocol, name):
     config = "max_batch_size: 4" + port("input", "x", "FP32", [6], "reshape { shape: [2, 3] }")
     server.load(
@@ -113,12 +119,14 @@ def test_reshape(server, protocol, name):
     )
 
 
+@pytest.mark.on_real_gpu
 def test_one_value_a_row(server, protocol, name):
     server.load(name, unary("Neg", ["n"]))
     assert server.client(protocol).infer(name, {"x": np.float32([[1], [2]])})["y"].tolist() == [[-1], [-2]]
 
 
 @pytest.mark.parametrize("dims", [None, [1, 1]], ids=["completed", "configured"])
+@pytest.mark.on_real_gpu
 def test_rank_0(server, protocol, name, dims):
     server.load(
         name,
@@ -136,6 +144,7 @@ def test_rank_0_cannot_hold_two(load_error):
 
 
 @pytest.mark.parametrize("dtype", [np.float32, object])
+@pytest.mark.on_gpu
 def test_empty_and_variable_sizes(each_server, protocol, name, dtype):
     each_server.load(name, unary("Identity", ["n", "m"], dtype))
     for shape in [(2, 0), (1, 3), (3, 0)]:
@@ -143,6 +152,7 @@ def test_empty_and_variable_sizes(each_server, protocol, name, dtype):
         assert_array_equal(each_server.client(protocol).infer(name, {"x": x})["y"].reshape(shape), x)
 
 
+@pytest.mark.on_real_gpu
 def test_an_optional_input_overrides_its_initializer(server, protocol, name):
     inputs = [value("x", [2]), value("step", [2])]
     model = graphs.model(
@@ -156,6 +166,7 @@ def test_an_optional_input_overrides_its_initializer(server, protocol, name):
     assert client.infer(name, x)["y"].tolist() == [2, 3]
 
 
+@pytest.mark.on_real_gpu
 def test_a_large_tensor(server, protocol, name):
     server.load(name, unary("Neg", ["n", "m"]))
     x = np.arange(2**24, dtype=np.float32).reshape(1, -1)
@@ -175,6 +186,7 @@ def test_wrong_requests_name_their_fault(server, protocol, name):
             client.infer(name, inputs, outputs)
 
 
+@pytest.mark.on_real_gpu
 def test_repeated_shapes_with_misleading_names(each_server, protocol, name):
     """The second request of each shape is written straight into the response."""
     node = make_node("Transpose", ["x"], ["y"], perm=[0, 2, 1])
@@ -185,6 +197,7 @@ def test_repeated_shapes_with_misleading_names(each_server, protocol, name):
         assert_array_equal(each_server.client(protocol).infer(name, {"x": x})["y"], x.transpose(0, 2, 1))
 
 
+@pytest.mark.on_real_gpu
 def test_an_output_whose_size_depends_on_the_data(server, name):
     server.load(
         name,

@@ -1,4 +1,5 @@
 // Stands in for the calls that we make to libcublas.
+#include <cstdlib>
 #include <cstring>
 #include <numeric>
 
@@ -86,6 +87,7 @@ Status cublasGemmStridedBatchedEx(Handle* handle, int transposes_a, int transpos
     if (!a.is_valid() || !b.is_valid() || !c.is_valid() || batch < 1) return INVALID_VALUE;
     bool is_computable = compute == COMPUTE_F32 || (compute == COMPUTE_TF32 && a_type == F32);
     if (a_type != b_type || (c_type != a_type && c_type != F32) || !is_computable || *beta != 0) return NOT_SUPPORTED;
+    if (strcmp(getenv("NVIDIA_TF32_OVERRIDE") ?: "", "0") == 0) compute = COMPUTE_F32;
 
     handle->stream->push([=, scale = *alpha] {
         for (const Matrices& matrices : {a, b, c}) {

@@ -60,11 +60,14 @@ Word pass_on(const Call& call) {
     bool is_library = has_any(name, {"cublas", "cudnn", "cufft", "curand"});
     if (is_library) {
         bool is_set_up = has_any(name, {"Create", "Destroy", "Set", "Get", "Init", "Finalize", "Derive", "Make"});
-        if (!is_set_up) note("call", call.name);
-        if (is_from_onnxruntime(call)) return pretend(name, call.words.data());
+        bool is_ours = !is_from_onnxruntime(call);
+        if (!is_set_up) note(is_ours ? "call" : "skipped", call.name);
+        if (!is_ours) return pretend(name, call.words.data());
         if (!is_set_up && is_only_counting()) return OK;
-    } else if (has_any(name, {"cuMemset", "cuGraphLaunch"})) {
-        note("launch", call.name);
+    } else if (has_any(name, {"cuGraphLaunch"})) {
+        note("replay", call.name);
+    } else if (has_any(name, {"cuMemset"})) {
+        note("fill", call.name);
     } else if (has_any(name, {"cuMemcpy"})) {
         note("copy", call.name);
     } else if (has_any(name, {"Synchronize"})) {

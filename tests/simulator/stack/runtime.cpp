@@ -90,7 +90,7 @@ int copy_rows(char* to, size_t to_pitch, const char* from, size_t from_pitch, si
 int skip_launch(const void* kernel) {
     std::lock_guard guard(lock);
     auto found = kernel_names.find(kernel);
-    return note("launch", found == kernel_names.end() ? "unnamed" : found->second), OK;
+    return note("skipped", found == kernel_names.end() ? "unnamed" : found->second), OK;
 }
 
 // cudaDeviceProp, by offsets. CUDA 13 dropped some fields, which moved the last two of these.
@@ -214,7 +214,7 @@ int cudaMemcpy(char* to, const char* from, size_t bytes, int) {
 
 int cudaMemsetAsync(void* to, int byte, size_t bytes, Stream* stream) {
     if (bytes == 0) return OK;
-    note("launch", __func__);
+    note("fill", __func__);
     return on(stream, [=](Stream* stream) { return UNTRACED(cuMemsetD8Async, to, byte, bytes, stream); });
 }
 
@@ -242,7 +242,7 @@ int cudaStreamBeginCapture(Stream* stream, int mode) { return UNTRACED(cuStreamB
 int cudaStreamEndCapture(Stream* stream, void** graph) { return UNTRACED(cuStreamEndCapture, stream, graph); }
 int cudaGraphDestroy(void* graph) { return UNTRACED(cuGraphDestroy, graph); }
 int cudaGraphExecDestroy(void* replay) { return UNTRACED(cuGraphExecDestroy, replay); }
-int cudaGraphLaunch(void* replay, Stream* stream) { return note("launch", __func__), UNTRACED(cuGraphLaunch, replay, stream); }
+int cudaGraphLaunch(void* replay, Stream* stream) { return note("replay", __func__), UNTRACED(cuGraphLaunch, replay, stream); }
 
 int cudaGraphInstantiate(void** replay, void* graph, unsigned long long flags) {
     return UNTRACED(cuGraphInstantiateWithFlags, replay, graph, flags);
