@@ -3,6 +3,7 @@
 
 #include <climits>
 #include <cstring>
+#include <memory>
 #include <set>
 #include <utility>
 
@@ -15,9 +16,21 @@ thread_local int current_device = HOST;
 
 namespace {
 
-// CUresult, and CUdevice_attribute.
-enum Status { SUCCESS, INVALID_VALUE, OUT_OF_MEMORY, INVALID_CONTEXT = 201, NOT_FOUND = 500, LAUNCH_FAILED = 719 };
+// CUresult, CUdevice_attribute and CUmemorytype.
+enum Status {
+    SUCCESS,
+    INVALID_VALUE,
+    OUT_OF_MEMORY,
+    INVALID_CONTEXT = 201,
+    ILLEGAL_STATE = 401,
+    NOT_FOUND = 500,
+    LAUNCH_FAILED = 719,
+    NOT_SUPPORTED = 801,
+    CAPTURE_UNSUPPORTED = 900,
+    CAPTURE_INVALIDATED,
+};
 enum Attribute { L2_CACHE_SIZE = 38, CAPABILITY_MAJOR = 75, CAPABILITY_MINOR = 76 };
+enum MemoryType { UNKNOWN, IN_HOST, IN_DEVICE };
 
 // What the calling thread has asked for. `Activity` in mod.rs.
 struct Activity {
@@ -30,6 +43,8 @@ thread_local std::string last_error;
 int ordinals[DEVICES] = {0, 1};
 std::set<Stream*> streams;
 std::vector<void*> modules;
+
+constexpr char INVALIDATED[] = "operation failed due to a previous error during capture";
 
 Status refuse(Status status, const std::string& why) {
     last_error = why;
@@ -52,17 +67,44 @@ Status on_stream(Stream* stream, Body body) {
 }
 
 Status queue(Stream* stream, Work work) {
+    if (stream->capture && stream->capture->is_invalidated) return refuse(CAPTURE_INVALIDATED, INVALIDATED);
     stream->push(std::move(work));
     return SUCCESS;
 }
 
-void drain(Stream* stream) {
-    if (stream->queue.empty()) return;
+// Runs the queue, until so much of all the stream's work has finished.
+void drain(Stream* stream, size_t until = SIZE_MAX) {
+    if (stream->queue.empty() || until <= stream->finished) return;
     DeviceAccess access;
-    for (Work& work : std::exchange(stream->queue, {})) {
-        std::string failure = work();
+    auto end = stream->queue.begin() + std::min(until - stream->finished, stream->queue.size());
+    for (auto work = stream->queue.begin(); work != end; work++, stream->finished++) {
+        std::string failure = (*work)();
         if (stream->failure.empty()) stream->failure = failure;
     }
+    stream->queue.erase(stream->queue.begin(), end);
+}
+
+Status invalidate(Graph* capture) {
+    capture->is_invalidated = true;
+    return refuse(CAPTURE_UNSUPPORTED, "operation not permitted when stream is capturing");
+}
+
+Status wait(Stream* stream, size_t until = SIZE_MAX) {
+    if (stream->capture) return invalidate(stream->capture);
+    activity.stream_waits++;
+    drain(stream, until);
+    return stream->failure.empty() ? SUCCESS : refuse(LAUNCH_FAILED, std::exchange(stream->failure, ""));
+}
+
+// For allocating and freeing, which only a relaxed capture allows meanwhile.
+template <typename Body>
+Status outside_strict_captures(Body body) {
+    return in_context([&] {
+        for (Stream* stream : streams) {
+            if (stream->capture && !stream->capture->is_relaxed) return invalidate(stream->capture);
+        }
+        return body();
+    });
 }
 
 Status allocate_into(void** address, size_t bytes, int device) {
@@ -84,6 +126,43 @@ bool is_inside(const void* address, size_t bytes) {
     const Allocation* allocation = find_allocation((uintptr_t)address);
     return allocation && allocation->range.holds({address, bytes});
 }
+
+MemoryType type_of(const void* address) {
+    const Allocation* allocation = find_allocation((uintptr_t)address);
+    return !allocation ? UNKNOWN : allocation->device == HOST ? IN_HOST : IN_DEVICE;
+}
+
+// The copy reads `from` only when its turn comes.
+Work later_copy(void* to, const char* from, size_t bytes) {
+    return [=, is_to_pageable = !type_of(to), is_from_pageable = !type_of(from)] {
+        bool fits = (is_to_pageable || is_inside(to, bytes)) && (is_from_pageable || is_inside(from, bytes));
+        return fits ? (memcpy(to, from, bytes), "") : "a copy is out of bounds";
+    };
+}
+
+struct Event {
+    Stream* stream;
+    // How much work the stream had been given.
+    size_t position;
+};
+
+// CUDA_MEMCPY3D.
+struct CopyParameters {
+    struct Side {
+        size_t x, y, z, level;
+        MemoryType type;
+        const void *host, *device, *array, *reserved;
+        size_t pitch, height;
+
+        static Side at(const void* address) {
+            if (type_of(address) == IN_DEVICE) return {0, 0, 0, 0, IN_DEVICE, nullptr, address};
+            return {0, 0, 0, 0, IN_HOST, address};
+        }
+
+        char* address() const { return (char*)(type == IN_HOST ? host : device) + x; }
+    } from, to;
+    size_t bytes, height, depth;
+};
 
 }  // namespace
 
@@ -134,11 +213,7 @@ Status cuStreamCreate(Stream** stream, unsigned) {
 Status cuStreamGetCtx(Stream* stream, int** context) { return cuDevicePrimaryCtxRetain(context, stream->device); }
 
 Status cuStreamSynchronize(Stream* stream) {
-    return on_stream(stream, [&] {
-        activity.stream_waits++;
-        drain(stream);
-        return stream->failure.empty() ? SUCCESS : refuse(LAUNCH_FAILED, std::exchange(stream->failure, ""));
-    });
+    return on_stream(stream, [&] { return wait(stream); });
 }
 
 Status cuStreamDestroy_v2(Stream* stream) {
@@ -152,18 +227,26 @@ Status cuStreamDestroy_v2(Stream* stream) {
 
 Status cuMemAlloc_v2(void** address, size_t bytes) {
     activity.allocations++;
-    return in_context([&] { return allocate_into(address, bytes, current_device); });
+    return outside_strict_captures([&] { return allocate_into(address, bytes, current_device); });
 }
 
 Status cuMemHostAlloc(void** address, size_t bytes, unsigned) {
-    return in_context([&] { return allocate_into(address, bytes, HOST); });
+    return outside_strict_captures([&] { return allocate_into(address, bytes, HOST); });
 }
 
-Status cuMemFree_v2(void* address) { return in_context([&] { return release_after_wait(address); }); }
+Status cuMemFree_v2(void* address) { return outside_strict_captures([&] { return release_after_wait(address); }); }
 Status cuMemFreeHost(void* address) { return cuMemFree_v2(address); }
+
+Status cuPointerGetAttributes(unsigned count, const int* attributes, MemoryType** results, const void* address) {
+    constexpr int MEMORY_TYPE = 2;
+    if (count != 1 || *attributes != MEMORY_TYPE) return refuse(INVALID_VALUE, "the attribute is not simulated");
+    return in_context([&] { return **results = type_of(address), SUCCESS; });
+}
 
 Status cuMemPoolCreate(int** pool, const int* properties) {
     constexpr int PINNED = 1, ON_DEVICE = 1;
+    // As on a sliced GPU.
+    if (getenv("SIMULATOR_NO_POOLS")) return refuse(NOT_SUPPORTED, "operation not supported");
     if (properties[0] != PINNED || properties[2] != ON_DEVICE) return refuse(INVALID_VALUE, "a pool's properties");
     return cuDevicePrimaryCtxRetain(pool, properties[3]);
 }
@@ -190,15 +273,86 @@ Status cuMemcpyAsync(void* to, const char* from, size_t bytes, Stream* stream) {
     return on_stream(stream, [&] {
         activity.copies++;
         activity.copied_bytes += bytes;
-        bool is_to_pageable = !find_allocation((uintptr_t)to), is_from_pageable = !find_allocation((uintptr_t)from);
-        // Like the driver, this reads pageable memory at once, and any other only when the copy's turn comes.
-        std::string staged = is_from_pageable ? std::string(from, bytes) : "";
-        return queue(stream, [=] {
-            bool fits = (is_to_pageable || is_inside(to, bytes)) && (is_from_pageable || is_inside(from, bytes));
-            return fits ? (memcpy(to, is_from_pageable ? staged.data() : from, bytes), "") : "a copy is out of bounds";
-        });
+        // The driver captures a copy of pageable memory like any other, by its address.
+        if (stream->capture) return stream->capture->nodes.push_back({nullptr, to, from, bytes}), SUCCESS;
+        if (type_of(from)) return queue(stream, later_copy(to, from, bytes));
+        // Otherwise it reads such memory at once.
+        auto staged = std::make_shared<std::string>(from, bytes);
+        return queue(stream, [staged, copy = later_copy(to, staged->data(), bytes)] { return copy(); });
     });
 }
+
+Status cuEventCreate(Event** event, unsigned) { return in_context([&] { return *event = new Event{}, SUCCESS; }); }
+Status cuEventDestroy_v2(Event* event) { return delete event, SUCCESS; }
+
+Status cuEventRecord(Event* event, Stream* stream) {
+    return on_stream(stream, [&] { return *event = {stream, stream->finished + stream->queue.size()}, SUCCESS; });
+}
+
+Status cuEventSynchronize(Event* event) {
+    return in_context([&] { return event->stream ? wait(event->stream, event->position) : SUCCESS; });
+}
+
+Status cuStreamBeginCapture_v2(Stream* stream, int mode) {
+    constexpr int RELAXED = 2;
+    return on_stream(stream, [&] {
+        if (stream->capture) return refuse(ILLEGAL_STATE, "the stream is capturing already");
+        return stream->capture = new Graph{{}, mode == RELAXED}, SUCCESS;
+    });
+}
+
+Status cuStreamIsCapturing(Stream* stream, int* status) {
+    return on_stream(stream, [&] { return *status = stream->capture ? 1 + stream->capture->is_invalidated : 0, SUCCESS; });
+}
+
+Status cuStreamEndCapture(Stream* stream, Graph** graph) {
+    return on_stream(stream, [&] {
+        *graph = std::exchange(stream->capture, nullptr);
+        if (!*graph) return refuse(ILLEGAL_STATE, "the stream is not capturing");
+        if (!(*graph)->is_invalidated) return SUCCESS;
+        delete std::exchange(*graph, nullptr);
+        return refuse(CAPTURE_INVALIDATED, INVALIDATED);
+    });
+}
+
+Status cuGraphGetNodes(Graph* graph, Node** nodes, size_t* count) {
+    *count = nodes ? std::min(*count, graph->nodes.size()) : graph->nodes.size();
+    for (size_t index = 0; nodes && index < *count; index++) nodes[index] = &graph->nodes[index];
+    return SUCCESS;
+}
+
+// All work but a copy passes for a kernel.
+Status cuGraphNodeGetType(Node* node, int* type) { return *type = !node->work, SUCCESS; }
+
+Status cuGraphMemcpyNodeGetParams(Node* node, CopyParameters* copy) {
+    using Side = CopyParameters::Side;
+    return in_context([&] { return *copy = {Side::at(node->from), Side::at(node->to), node->bytes, 1, 1}, SUCCESS; });
+}
+
+Status cuGraphMemcpyNodeSetParams(Node* node, const CopyParameters* copy) {
+    return *node = {nullptr, copy->to.address(), copy->from.address(), copy->bytes}, SUCCESS;
+}
+
+// A graph that can be launched is one piece of work.
+Status cuGraphInstantiateWithFlags(Work** launchable, Graph* graph, unsigned long long) {
+    return in_context([&] {
+        auto steps = std::make_shared<std::vector<Work>>();
+        for (Node& node : graph->nodes) steps->push_back(node.work ? node.work : later_copy(node.to, node.from, node.bytes));
+        *launchable = new Work([steps] {
+            std::string failure;
+            for (auto step = steps->begin(); step != steps->end() && failure.empty(); step++) failure = (*step)();
+            return failure;
+        });
+        return SUCCESS;
+    });
+}
+
+Status cuGraphLaunch(Work* launchable, Stream* stream) {
+    return on_stream(stream, [&] { return activity.launches++, queue(stream, *launchable); });
+}
+
+Status cuGraphDestroy(Graph* graph) { return delete graph, SUCCESS; }
+Status cuGraphExecDestroy(Work* launchable) { return delete launchable, SUCCESS; }
 
 Status cuModuleLoadData(const void** module, const uint32_t* image) {
     constexpr uint32_t FATBIN_MAGIC = 0xba55ed50;

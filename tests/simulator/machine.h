@@ -52,15 +52,34 @@ struct DeviceAccess {
 // Queued work returns what went wrong, or nothing.
 using Work = std::function<std::string()>;
 
+// Work that was captured. A copy keeps its addresses instead, and reads them at each launch.
+struct Node {
+    Work work;
+    void* to = nullptr;
+    const char* from = nullptr;
+    size_t bytes = 0;
+};
+
+struct Graph {
+    std::vector<Node> nodes;
+    // Whether its capture lets any thread allocate and free.
+    bool is_relaxed;
+    bool is_invalidated = false;
+};
+
 struct Stream {
     int device;
     std::vector<Work> queue;
+    // How much work has left the queue.
+    size_t finished = 0;
     std::string failure;
     std::thread::id last_user;
+    // While there is one, work goes there instead, and does not run.
+    Graph* capture = nullptr;
 
     void push(Work work) {
         last_user = std::this_thread::get_id();
-        queue.push_back(std::move(work));
+        capture ? capture->nodes.push_back({std::move(work)}) : queue.push_back(std::move(work));
     }
 };
 
