@@ -30,7 +30,7 @@ pub use rows::Rows;
 pub use schema::onnx;
 pub use signature::{Extent, Signature, Value};
 pub use stand_ins::{Lacks, inline_where_needed, replace_lacking};
-pub use static_shapes::has_static_output_shapes;
+pub use static_shapes::{has_static_output_shapes, replay_obstacle};
 pub use validate::validate;
 
 mod schema {

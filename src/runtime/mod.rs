@@ -10,6 +10,7 @@ mod missing_ops;
 mod options;
 mod prepared;
 mod providers;
+mod replay;
 mod runner;
 mod session;
 pub mod shared_object;

@@ -55,6 +55,7 @@ pub unsafe extern "system" fn destroy(kernel: *mut c_void) {
         let kernel = unsafe { Box::from_raw(kernel.cast::<Kernel>()) };
         let _ = crate::error::guard(|| {
             drop(kernel);
+            crate::cuda::log_late_fault();
             Ok(())
         });
     }
