@@ -212,6 +212,16 @@ pub struct Parameter {
 pub struct Optimization {
     pub graph: GraphOptimization,
     pub execution_accelerators: Accelerators,
+    pub cuda: CudaOptimization,
+    /// On if absent, like the next.
+    pub input_pinned_memory: Option<Switch>,
+    pub output_pinned_memory: Option<Switch>,
+}
+
+#[derive(Debug, Default, Deserialize)]
+#[serde(default)]
+pub struct CudaOptimization {
+    pub graphs: bool,
 }
 
 #[derive(Debug, Default, Deserialize)]

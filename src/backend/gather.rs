@@ -33,7 +33,12 @@ pub fn gather<'a, R>(
             let pieces = jobs.iter().flat_map(|job| job.pieces(index));
             // SAFETY: jobs are finished only after the mover's wait, and the last batch ended with one.
             unsafe {
-                runner.borrow(feed.dtype, shape, mover.gather(pieces, place, feed.dtype.size(), staging)?)
+                let region = match runner.replays() {
+                    // A graph reads its inputs at the same address each time.
+                    true => mover.stage(pieces, place, staging),
+                    false => mover.gather(pieces, place, feed.dtype.size(), staging),
+                };
+                runner.borrow(feed.dtype, shape, region?)
             }
         };
         values.push((&*feed.name, value.map_err(|error| error.within(format!("input {:?}", feed.name)))?));

@@ -9,7 +9,7 @@ use tracing::info;
 use super::contract::Contract;
 use super::model::ModelState;
 use super::scatter::ShapeMemo;
-use super::transfer::{Mover, Staging};
+use super::transfer::{Mover, Pinning, Staging};
 use super::watch::Watcher;
 use super::{stacking, warm_up};
 use crate::Result;
@@ -45,7 +45,11 @@ pub struct InstanceState {
 
 impl InstanceState {
     pub fn new(instance: Instance, model: &ModelState) -> Result<Self> {
-        let stream = instance.gpu()?.map(Stream::new).transpose()?.map(Arc::new);
+        let optimization = &model.config.optimization;
+        let new_stream = if optimization.cuda.graphs { Stream::capturable } else { Stream::lasting };
+        let stream = instance.gpu()?.map(new_stream).transpose()?.map(Arc::new);
+        let [inputs, outputs] = [&optimization.input_pinned_memory, &optimization.output_pinned_memory]
+            .map(|switch| switch.as_ref().is_none_or(|switch| switch.enable));
         let session = match &stream {
             None => model.cpu_session()?,
             Some(stream) => {
@@ -79,7 +83,7 @@ impl InstanceState {
             futile_runs: 0,
             watcher: model.backend.watcher.clone(),
             time_limit: model.parameters.time_limit,
-            mover: Mover::new(stream),
+            mover: Mover::new(stream, Pinning { inputs, outputs }),
             shapes: ShapeMemo::default(),
             host_policy: instance.host_policy()?,
             // The cache stores only host memory.

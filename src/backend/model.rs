@@ -6,7 +6,7 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, Once};
 
 use super::config::Config;
-use super::parameters::Parameters;
+use super::parameters::{CONV_SEARCH, Parameters};
 use super::{BackendState, accelerators, auto_complete};
 use crate::Result;
 use crate::cuda::{Stream, device_info};
@@ -60,6 +60,10 @@ impl ModelState {
         if !state.config.has_fixed_shapes() {
             state.parameters.session.memory_pattern.get_or_insert(false);
         }
+        // Its Conv keeps the plan of only the last shape.
+        if !state.config.has_fixed_shapes() || state.config.max_batch_size > 1 {
+            state.parameters.cuda.entry(CONV_SEARCH.to_owned()).or_insert_with(|| "HEURISTIC".to_owned());
+        }
         Ok(state)
     }
 
@@ -92,8 +96,10 @@ impl ModelState {
     pub fn gpu_session(&self, stream: Arc<Stream>) -> Result<Arc<Session>> {
         let (major, minor) = device_info(stream.device())?.capability;
         let file = self.read(self.config.cc_model_filenames.get(&format!("{major}.{minor}")))?;
+        let cuda_graphs = stream.is_capturable();
         let gpu = Some(accelerators::gpu(&self.config, self.parameters.cuda.clone(), stream)?);
-        let options = SessionOptions { gpu, is_budgeted: false, ..self.parameters.session.clone() };
+        let options =
+            SessionOptions { gpu, cuda_graphs, is_budgeted: false, ..self.parameters.session.clone() };
         Ok(Arc::new(Session::load(self.backend.runtime, file, options)?))
     }
 }

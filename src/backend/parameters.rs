@@ -7,6 +7,7 @@ use super::settings::Settings;
 use crate::runtime::{Optimization, ProviderOptions, SHRINKAGE, SessionOptions};
 use crate::{Result, ensure};
 
+pub const CONV_SEARCH: &str = "cudnn_conv_algo_search";
 const DEVICE_INITIALIZERS: &str = "session.use_device_allocator_for_initializers";
 
 pub struct Parameters {
@@ -94,7 +95,7 @@ fn arena_list(text: &str) -> Option<String> {
 fn cuda_options(settings: &mut Settings) -> Result<ProviderOptions> {
     let mut options = ProviderOptions::new();
     for (key, choices) in [
-        ("cudnn_conv_algo_search", &["EXHAUSTIVE", "HEURISTIC", "DEFAULT"][..]),
+        (CONV_SEARCH, &["EXHAUSTIVE", "HEURISTIC", "DEFAULT"][..]),
         ("arena_extend_strategy", &["kNextPowerOfTwo", "kSameAsRequested"]),
     ] {
         options.extend(settings.numbered(key, choices)?.map(|choice| (key.to_owned(), choice.to_owned())));

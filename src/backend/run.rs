@@ -108,7 +108,7 @@ impl InstanceState {
 
         let (place, has_static_shapes) =
             (runner.session().options.place(), runner.session().has_static_shapes);
-        let is_predictable = has_static_shapes && jobs.len() == 1;
+        let is_predictable = has_static_shapes && jobs.len() == 1 && !runner.replays();
         let known = is_predictable.then(|| shapes.recall(&jobs[0])).flatten();
         let direct = |scatter: &Scatter| match known.and_then(|known| known.get(&scatter.index)) {
             Some(shape) => scatter.direct(runner, shape, &inputs, &mut jobs[0]),
@@ -125,7 +125,8 @@ impl InstanceState {
                     scatter.destination(place, direct.as_ref().filter(|_| writes_directly))
                 })
                 .collect();
-            super::explained(*budget, runner.run(&inputs, &destinations))
+            // SAFETY: the last batch's outputs are gone, and these are gone before the next run.
+            super::explained(*budget, unsafe { runner.run_or_replay(&inputs, &destinations) })
         };
         // ORT holds memory that it is given, but not its own, to the shapes that the file declares. They may be stale.
         let outputs = attempt(true).or_else(|error| match direct.iter().any(Option::is_some) {

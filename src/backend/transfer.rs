@@ -2,8 +2,10 @@
 
 use std::sync::Arc;
 
+use tracing::warn;
+
 use crate::Result;
-use crate::cuda::{Buffer, Stream};
+use crate::cuda::{Buffer, Relay, Stream};
 use crate::memory::{Place, Region, room};
 
 /// ORT's CUDA kernels expect the alignment of its own allocations.
@@ -15,40 +17,96 @@ pub fn is_usable(region: Region, place: Place, size: usize) -> bool {
     region.place == place && region.address.addr().is_multiple_of(alignment)
 }
 
+/// Which copies of pageable memory go by way of pinned memory.
+#[derive(Clone, Copy, Default)]
+pub struct Pinning {
+    pub inputs: bool,
+    pub outputs: bool,
+}
+
+/// A stream that copies are queued on.
+struct Lane {
+    stream: Arc<Stream>,
+    pinning: Pinning,
+    /// Made for the first copy that needs it.
+    relay: Option<Relay>,
+}
+
+impl Lane {
+    /// # Safety
+    /// As for [`Mover::copy`].
+    unsafe fn copy(&mut self, to: Region, from: Region) -> Result<()> {
+        // SAFETY: as the caller promises.
+        unsafe {
+            if self.pinning.inputs
+                && let Some(relay) = self.relay_for(from)?
+            {
+                return relay.upload(to.address, from.address, to.len);
+            }
+            if self.pinning.outputs
+                && let Some(relay) = self.relay_for(to)?
+            {
+                return relay.download(to.address, from.address, to.len);
+            }
+            self.stream.copy(to.address, from.address, to.len)
+        }
+    }
+
+    fn relay_for(&mut self, region: Region) -> Result<Option<&mut Relay>> {
+        if region.place != Place::Host || !Relay::is_pageable(&self.stream, region.address)? {
+            return Ok(None);
+        }
+        if self.relay.is_none() {
+            match Relay::new(self.stream.clone()) {
+                Ok(relay) => self.relay = Some(relay),
+                Err(error) => {
+                    warn!("copies to and from GPU {} use no pinned memory: {error}", self.stream.device());
+                    self.pinning = Pinning::default();
+                }
+            }
+        }
+        Ok(self.relay.as_mut())
+    }
+
+    fn wait(&mut self) -> Result<()> {
+        self.relay.as_mut().map_or_else(|| self.stream.synchronize(), Relay::synchronize)
+    }
+}
+
 /// Copies that involve a GPU are queued, and are complete only after [`wait`](Self::wait).
 pub struct Mover {
-    /// A GPU instance's stream, which orders all its copies with its kernels.
-    own: Option<Arc<Stream>>,
-    /// A CPU instance's streams: one for each device that requests have used.
-    others: Vec<Stream>,
+    /// A GPU instance has its own, which orders all its copies with its kernels. A CPU instance has one for each
+    /// device that requests have used.
+    lanes: Vec<Lane>,
+    is_on_gpu: bool,
+    pinning: Pinning,
     is_pending: bool,
 }
 
 impl Mover {
-    pub fn new(own: Option<Arc<Stream>>) -> Self {
-        Self { own, others: Vec::new(), is_pending: false }
+    pub fn new(own: Option<Arc<Stream>>, pinning: Pinning) -> Self {
+        let lanes: Vec<_> = own.into_iter().map(|stream| Lane { stream, pinning, relay: None }).collect();
+        Self { is_on_gpu: !lanes.is_empty(), lanes, pinning, is_pending: false }
     }
 
     /// Readies the instance's GPU, if it has one, for a run that [`wait`](Self::wait) must then see out.
     pub fn begin_run(&mut self) -> Result<()> {
-        self.is_pending |= self.own.is_some();
-        self.own.as_deref().map_or(Ok(()), Stream::make_current)
+        self.is_pending |= self.is_on_gpu;
+        if self.is_on_gpu { self.lanes[0].stream.make_current() } else { Ok(()) }
     }
 
-    fn stream(&mut self, device: usize) -> Result<&Stream> {
-        if let Some(own) = &self.own {
-            return Ok(own);
+    fn lane(&mut self, device: usize) -> Result<&mut Lane> {
+        if let Some(index) =
+            self.lanes.iter().position(|lane| self.is_on_gpu || lane.stream.device() == device)
+        {
+            return Ok(&mut self.lanes[index]);
         }
-        let index =
-            self.others.iter().position(|stream| stream.device() == device).unwrap_or(self.others.len());
-        if index == self.others.len() {
-            self.others.push(Stream::new(device)?);
-        }
-        Ok(&self.others[index])
+        let stream = Stream::new(device)?.into();
+        Ok(self.lanes.push_mut(Lane { stream, pinning: self.pinning, relay: None }))
     }
 
     /// # Safety
-    /// Both regions stay valid until the next `wait`. Pageable memory is done with when this returns.
+    /// Both regions stay valid until the next `wait`. A pageable source is done with when this returns.
     pub unsafe fn copy(&mut self, to: Region, from: Region) -> Result<()> {
         assert_eq!(to.len, from.len);
         match (to.place, from.place) {
@@ -58,7 +116,7 @@ impl Mover {
             (Place::Gpu(device), _) | (_, Place::Gpu(device)) => {
                 self.is_pending = true;
                 // SAFETY: as the caller promises.
-                unsafe { self.stream(device)?.copy(to.address, from.address, to.len)? };
+                unsafe { self.lane(device)?.copy(to, from)? };
             }
         }
         Ok(())
@@ -94,7 +152,7 @@ impl Mover {
         let len = pieces.clone().map(|piece| piece.len).sum();
         let staged = match place {
             Place::Host => staging.on_host(len)?,
-            Place::Gpu(device) => staging.on_gpu(self.stream(device)?, len)?,
+            Place::Gpu(device) => staging.on_gpu(&self.lane(device)?.stream, len)?,
         };
         let mut start = 0;
         for piece in pieces {
@@ -110,9 +168,8 @@ impl Mover {
         if !std::mem::take(&mut self.is_pending) {
             return Ok(());
         }
-        let streams = self.own.as_deref().into_iter().chain(&self.others);
         // Every stream is waited for, even after one has failed.
-        streams.map(Stream::synchronize).reduce(Result::and).unwrap_or(Ok(()))
+        self.lanes.iter_mut().map(Lane::wait).reduce(Result::and).unwrap_or(Ok(()))
     }
 }
 

@@ -61,7 +61,8 @@ impl InstanceState {
         let destinations: Vec<_> = scatters.iter().map(|scatter| scatter.destination(place, None)).collect();
         let outputs = gather(contract, runner, mover, staging, jobs).and_then(|inputs| {
             mover.begin_run()?;
-            super::explained(*budget, runner.run(&inputs, &destinations))
+            // SAFETY: no other run's outputs are left, and these are gone before the next run.
+            super::explained(*budget, unsafe { runner.run_or_replay(&inputs, &destinations) })
         });
         mover.wait()?;
         for (scatter, value) in scatters.iter().zip(outputs?) {

@@ -61,9 +61,17 @@ pub struct Gemm {
 
 /// A cuBLAS handle, made on first use.
 #[derive(Default)]
-pub(super) struct Blas(Mutex<Option<Handle<sys::cublasContext>>>);
+pub(super) struct Blas {
+    handle: Mutex<Option<Handle<sys::cublasContext>>>,
+    /// Whether it serves one stream, and so need be told of it only once.
+    has_one_stream: bool,
+}
 
 impl Blas {
+    pub fn for_one_stream() -> Self {
+        Self { has_one_stream: true, ..Self::default() }
+    }
+
     /// # Safety
     /// The matrices are valid, and the device of `stream` is current, as it was at every earlier call.
     pub unsafe fn multiply(&self, stream: CUstream, gemm: &Gemm, allows_tf32: bool) -> Result<()> {
@@ -75,7 +83,8 @@ impl Blas {
             i32::try_from(size).map_err(|_| Error::invalid(format!("a matrix side of {size} is too long")))
         };
         let is_tf32 = allows_tf32 && left.values.dtype() == DType::F32;
-        let mut slot = self.0.lock();
+        let mut slot = self.handle.lock();
+        let knows_stream = self.has_one_stream && slot.is_some();
         let handle = match &*slot {
             Some(handle) => handle.0,
             None => slot.insert(create()?).0,
@@ -83,7 +92,9 @@ impl Blas {
         // cuBLAS is column-major, so it is asked for the transpose: right times left.
         // SAFETY: as the caller promises, and the lock keeps the handle on this stream.
         unsafe {
-            check(sys::cublasSetStream_v2(handle, stream.cast()))?;
+            if !knows_stream {
+                check(sys::cublasSetStream_v2(handle, stream.cast()))?;
+            }
             check(sys::cublasGemmStridedBatchedEx(
                 handle,
                 right.operation(),
@@ -114,7 +125,7 @@ impl Blas {
 
     /// Destroys the handle, which still refers to the last stream that it was given.
     pub fn release(&self) {
-        if let Some(handle) = self.0.lock().take() {
+        if let Some(handle) = self.handle.lock().take() {
             // SAFETY: the handle is ours.
             unsafe { sys::cublasDestroy_v2(handle.0) };
         }

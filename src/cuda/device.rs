@@ -9,16 +9,15 @@ use parking_lot::Mutex;
 use super::blas::Blas;
 use super::driver::{Handle, call, device_count, get};
 use super::modules::Modules;
+use super::workspace::KEPT_WORKSPACE;
 use crate::{Error, Result};
-
-/// Workspace up to this size stays in the pool between requests, so that a steady load allocates nothing.
-const KEPT_WORKSPACE: u64 = 512 << 20;
 
 pub(super) struct Device {
     pub ordinal: usize,
     /// The primary context, which ONNX Runtime and Triton use too.
     context: Handle<sys::CUctx_st>,
-    pub pool: Handle<sys::CUmemPoolHandle_st>,
+    /// A sliced GPU has none.
+    pub pool: Option<Handle<sys::CUmemPoolHandle_st>>,
     pub cache_bytes: usize,
     pub modules: Modules,
     /// For streams that are not ours.
@@ -36,6 +35,8 @@ impl Device {
         Ok(devices.entry(ordinal).or_insert(Box::leak(Box::new(device))))
     }
 
+    /// Also makes it current.
+    ///
     /// # Safety
     /// `stream` is live.
     pub unsafe fn of_stream(stream: sys::CUstream) -> Result<&'static Self> {
@@ -45,28 +46,24 @@ impl Device {
         unsafe {
             call!(cuStreamGetCtx(stream, &mut context))?;
             call!(cuCtxSetCurrent(context))?;
-            Self::get(get!(cuCtxGetDevice())? as usize)
+            let device = Self::get(get!(cuCtxGetDevice())? as usize)?;
+            if context != device.context.0 {
+                device.make_current()?;
+            }
+            Ok(device)
         }
     }
 
     fn open(ordinal: usize) -> Result<Self> {
         let device = handle(ordinal)?;
-        // SAFETY: the driver has started, and zero is the default of each of the pool's properties.
+        // SAFETY: the driver has started.
         unsafe {
             let context = get!(cuDevicePrimaryCtxRetain(device))?;
             call!(cuCtxSetCurrent(context))?;
-            let mut properties: sys::CUmemPoolProps = std::mem::zeroed();
-            properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
-            properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
-            properties.location.id = device;
-            let pool = get!(cuMemPoolCreate(&properties))?;
-            let (threshold, mut kept) =
-                (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, KEPT_WORKSPACE);
-            call!(cuMemPoolSetAttribute(pool, threshold, (&raw mut kept).cast()))?;
             Ok(Self {
                 ordinal,
                 context: Handle(context),
-                pool: Handle(pool),
+                pool: create_pool(device).ok(),
                 cache_bytes: attribute(device, Attribute::CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE)? as usize,
                 modules: Modules::default(),
                 blas: Blas::default(),
@@ -77,6 +74,21 @@ impl Device {
     pub fn make_current(&self) -> Result<()> {
         // SAFETY: the context is never released.
         unsafe { call!(cuCtxSetCurrent(self.context.0)) }
+    }
+}
+
+fn create_pool(device: sys::CUdevice) -> Result<Handle<sys::CUmemPoolHandle_st>> {
+    let (threshold, mut kept) =
+        (sys::CUmemPool_attribute::CU_MEMPOOL_ATTR_RELEASE_THRESHOLD, KEPT_WORKSPACE as u64);
+    // SAFETY: a device handle shows that the driver has started, and zero is the default of each property.
+    unsafe {
+        let mut properties: sys::CUmemPoolProps = std::mem::zeroed();
+        properties.allocType = sys::CUmemAllocationType::CU_MEM_ALLOCATION_TYPE_PINNED;
+        properties.location.type_ = sys::CUmemLocationType::CU_MEM_LOCATION_TYPE_DEVICE;
+        properties.location.id = device;
+        let pool = get!(cuMemPoolCreate(&properties))?;
+        call!(cuMemPoolSetAttribute(pool, threshold, (&raw mut kept).cast()))?;
+        Ok(Handle(pool))
     }
 }
 

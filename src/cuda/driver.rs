@@ -51,6 +51,26 @@ pub(super) fn device_count() -> Result<usize> {
     COUNT.clone()
 }
 
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(super) enum Memory {
+    Pageable,
+    Pinned,
+    Device,
+}
+
+/// A device must be current.
+pub(super) fn memory_at(address: *const u8) -> Result<Memory> {
+    let (mut attribute, mut kind) = (sys::CUpointer_attribute::CU_POINTER_ATTRIBUTE_MEMORY_TYPE, 0u32);
+    let mut result = (&raw mut kind).cast();
+    // SAFETY: there is one result. This call, unlike the one for a single attribute, takes any address.
+    unsafe { call!(cuPointerGetAttributes(1, &mut attribute, &mut result, address as u64)) }?;
+    Ok(match kind {
+        0 => Memory::Pageable,
+        _ if kind == sys::CUmemorytype::CU_MEMORYTYPE_HOST as u32 => Memory::Pinned,
+        _ => Memory::Device,
+    })
+}
+
 /// One of NVIDIA's opaque pointers.
 pub(super) struct Handle<T>(pub *mut T);
 

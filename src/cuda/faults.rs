@@ -26,23 +26,52 @@ pub struct Fault {
 /// Reports are reused, never freed, because freeing pinned memory waits for the whole device.
 static SPARE_REPORTS: Mutex<Vec<Handle<Report>>> = Mutex::new(Vec::new());
 
-/// The faults that the kernels queued on one stream may raise.
+/// Says what is wrong, given the value that a kernel raised.
+pub(super) type Message = Box<dyn Fn(i64) -> String + Send>;
+
+/// A report that one owner reads.
+pub(super) struct Mailbox(Handle<Report>);
+
+impl Mailbox {
+    /// Fills an empty slot. A device must be current.
+    pub fn in_slot(slot: &mut Option<Self>) -> Result<&Self> {
+        let mailbox = slot.take().map_or_else(|| blank_report().map(Self), Ok)?;
+        Ok(slot.insert(mailbox))
+    }
+
+    pub fn fault(&self, ticket: u32) -> Fault {
+        Fault { report: self.0.0, ticket }
+    }
+
+    /// The ticket and the value of the first fault since the last call.
+    pub fn take(&self) -> Option<(u32, i64)> {
+        let report = self.0.0;
+        // SAFETY: the report is ours. A kernel writes the ticket last, and nothing once there is one.
+        unsafe {
+            let ticket = (&raw const (*report).ticket).read_volatile();
+            (ticket != 0).then(|| {
+                let value = (&raw const (*report).value).read_volatile();
+                (&raw mut (*report).ticket).write_volatile(0);
+                (ticket, value)
+            })
+        }
+    }
+}
+
+/// The faults that the kernels of one stream, or of one graph, may raise. It must outlive their runs.
 #[derive(Default)]
 pub(super) struct Faults {
-    report: Option<Handle<Report>>,
+    mailbox: Option<Mailbox>,
     /// The message of each ticket, from 1 on.
-    messages: Vec<Box<dyn Fn(i64) -> String + Send>>,
+    messages: Vec<Message>,
 }
 
 impl Faults {
     /// A device must be current.
-    pub fn add(&mut self, message: impl Fn(i64) -> String + Send + 'static) -> Result<Fault> {
-        let report = match &self.report {
-            Some(report) => report.0,
-            None => self.report.insert(blank_report()?).0,
-        };
-        self.messages.push(Box::new(message));
-        Ok(Fault { report, ticket: self.messages.len() as u32 })
+    pub fn add(&mut self, message: Message) -> Result<Fault> {
+        let mailbox = Mailbox::in_slot(&mut self.mailbox)?;
+        self.messages.push(message);
+        Ok(mailbox.fault(self.messages.len() as u32))
     }
 
     pub fn is_empty(&self) -> bool {
@@ -50,21 +79,23 @@ impl Faults {
     }
 
     /// The first fault that was raised, once the stream has been waited for.
+    pub fn check(&self) -> Result<()> {
+        let raised = self.mailbox.as_ref().and_then(Mailbox::take);
+        let message = raised.and_then(|(ticket, value)| Some(self.messages.get(ticket as usize - 1)?(value)));
+        message.map_or(Ok(()), |message| Err(Error::invalid(message)))
+    }
+
+    /// The same for kernels that will not run again.
     pub fn take(&mut self) -> Result<()> {
-        let Some(report) = &self.report else { return Ok(()) };
-        // SAFETY: the report is ours, and no kernel is left to write it.
-        let Report { value, ticket } = unsafe { report.0.replace(Report::default()) };
-        let message = self.messages.drain(..).zip(1..).find(|(_, own)| *own == ticket);
-        message.map_or(Ok(()), |(message, _)| Err(Error::invalid(message(value))))
+        let result = self.check();
+        self.messages.clear();
+        result
     }
 }
 
 impl Drop for Faults {
     fn drop(&mut self) {
-        // While messages remain, a kernel may still write the report.
-        if self.is_empty() {
-            SPARE_REPORTS.lock().extend(self.report.take());
-        }
+        SPARE_REPORTS.lock().extend(self.mailbox.take().map(|mailbox| mailbox.0));
     }
 }
 

@@ -9,14 +9,15 @@ use bytemuck::Pod;
 use cudarc::driver::sys;
 
 use super::device::Device;
-use super::driver::{call, get};
-use super::faults::Faults;
+use super::driver::call;
+use super::faults::{Faults, Message};
+use super::graph::pageable_copy;
 use super::modules::Kernel;
 use super::stream::{StreamState, queue_copy};
-use super::{Fault, Floats, Gemm, Pointer, View};
-use crate::memory::room;
+use super::workspace::Workspace;
+use super::{Fault, Floats, Gemm, Pointer, View, late_faults};
 use crate::tensor::{DType, element_count};
-use crate::{Error, Result};
+use crate::{Error, Result, ensure};
 
 /// Threads in a block, unless a kernel says otherwise. `BLOCK` in kernels/common.cuh.
 pub const BLOCK: usize = 256;
@@ -49,7 +50,7 @@ pub struct Gpu<'a> {
     /// Present if the stream is a [`Stream`](super::Stream), whose owner collects the faults.
     ours: Option<Arc<StreamState>>,
     faults: RefCell<Faults>,
-    workspace: RefCell<Vec<sys::CUdeviceptr>>,
+    workspace: RefCell<Option<Workspace>>,
 }
 
 impl<'a> Gpu<'a> {
@@ -59,11 +60,10 @@ impl<'a> Gpu<'a> {
         let stream = stream.cast();
         let ours = StreamState::find(stream);
         let device = match &ours {
-            Some(state) => state.device,
+            Some(state) => state.device.make_current().map(|()| state.device)?,
             // SAFETY: as the caller promises.
             None => unsafe { Device::of_stream(stream) }?,
         };
-        device.make_current()?;
         let (faults, workspace) = Default::default();
         Ok(Self { allows_tf32: false, label, device, stream, ours, faults, workspace })
     }
@@ -84,11 +84,11 @@ impl<'a> Gpu<'a> {
 
     fn allocate(&self, shape: &[usize], element_size: usize) -> Result<*mut u8> {
         let bytes = element_count(shape)?.saturating_mul(element_size).max(1);
-        // SAFETY: the stream is live, and on the pool's device.
-        let address = unsafe { get!(cuMemAllocFromPoolAsync(bytes, self.device.pool.0, self.stream)) };
-        let address = address.map_err(|error| error.within(format!("workspace of shape {shape:?}")))?;
-        self.workspace.borrow_mut().push(address);
-        Ok(address as *mut u8)
+        let mut workspace = self.workspace.borrow_mut();
+        // SAFETY: the stream outlives `self`.
+        let start = || unsafe { Workspace::new(self.device, self.stream, self.ours.as_ref()) };
+        let address = workspace.get_or_insert_with(start).allocate(bytes);
+        address.map_err(|error| error.within(format!("workspace of shape {shape:?}")))
     }
 
     /// Queues a kernel, unless the grid is empty.
@@ -146,15 +146,27 @@ impl<'a> Gpu<'a> {
         unsafe { queue_copy(self.stream, to.address(), from.address(), count * to.element_size()) }
     }
 
-    /// Puts a small table into workspace.
+    /// Puts a small table into workspace. A captured graph gives it these values at every launch.
     pub fn upload<T: Pod>(&self, values: &[T]) -> Result<Pointer<T>> {
         let table = self.workspace(&[values.len()])?;
+        // SAFETY: the sizes match.
+        unsafe { self.write(table, values) }.map(|()| table)
+    }
+
+    /// As [`upload`](Self::upload), to memory that the caller chooses.
+    ///
+    /// # Safety
+    /// The values fit there, inside an output or workspace.
+    pub unsafe fn write<T: Pod>(&self, to: Pointer<T>, values: &[T]) -> Result<()> {
         // `values` may be pinned, and would then be read only later.
-        let mut pageable = room::with_capacity(values.len())?;
-        pageable.extend_from_slice(values);
-        // SAFETY: the sizes match, and the driver has read pageable memory by the time it returns.
-        unsafe { self.copy(table, Pointer::new(pageable.as_ptr().cast()), values.len()) }?;
-        Ok(table)
+        let bytes = pageable_copy(bytemuck::cast_slice(values))?;
+        let mut recording = self.ours.as_ref().map(|state| state.recording.lock());
+        let from = match recording.as_deref_mut() {
+            Some(Some(recording)) => recording.constant(self.device, bytes)?,
+            _ => bytes.as_ptr(),
+        };
+        // SAFETY: as the caller promises, and the driver has read pageable memory by the time it returns.
+        unsafe { self.copy(to, Pointer::new(from), values.len()) }
     }
 
     /// Waits for the stream, and reads one value. Only an output whose size depends on the data is worth that.
@@ -162,6 +174,8 @@ impl<'a> Gpu<'a> {
     /// # Safety
     /// `from` is in workspace or a tensor.
     pub unsafe fn read<T: Pod>(&self, from: Pointer<T>) -> Result<T> {
+        let is_captured = self.ours.as_ref().is_some_and(|state| state.recording.lock().is_some());
+        ensure!(!is_captured, "it waits for a value from the GPU");
         let mut value = T::zeroed();
         // SAFETY: the copy ends before `value` is used.
         unsafe { self.copy(Pointer::new((&raw mut value).cast()), from, 1) }?;
@@ -170,13 +184,24 @@ impl<'a> Gpu<'a> {
 
     /// Lets a kernel fail the request. `message` is given the value that the kernel raised.
     pub fn fault(&self, message: impl Fn(i64) -> String + Send + 'static) -> Result<Fault> {
-        let Some(state) = &self.ours else { return self.faults.borrow_mut().add(message) };
+        if self.ours.is_none() && !late_faults::is_on() {
+            return self.faults.borrow_mut().add(Box::new(message));
+        }
         let label = self.label.to_owned();
-        state.faults.lock().add(move |value| Error::invalid(message(value)).within(&label).message)
+        let message: Message = Box::new(move |value| Error::invalid(message(value)).within(&label).message);
+        let Some(state) = &self.ours else { return late_faults::add(message) };
+        match &mut *state.recording.lock() {
+            Some(recording) => recording.faults.add(message),
+            None => state.faults.lock().add(message),
+        }
     }
 
-    /// Ends the run. On another program's stream nobody collects faults later, so this waits for them.
+    /// Ends the run. On another program's stream nobody collects faults later, so this waits for them, unless
+    /// [told not to](super::stop_waiting_for_faults).
     pub fn finish(&self) -> Result<()> {
+        if self.ours.is_none() {
+            late_faults::log_late_fault();
+        }
         let mut faults = self.faults.borrow_mut();
         if faults.is_empty() { Ok(()) } else { self.wait().and(faults.take()) }
     }
@@ -189,9 +214,9 @@ impl<'a> Gpu<'a> {
 
 impl Drop for Gpu<'_> {
     fn drop(&mut self) {
-        for &address in self.workspace.get_mut().iter() {
-            // SAFETY: the memory goes back only after the work that is already queued.
-            let _ = unsafe { call!(cuMemFreeAsync(address, self.stream)) };
+        // After a panic, a kernel may still be about to write a report that is about to be reused.
+        if !self.faults.get_mut().is_empty() {
+            let _ = self.finish();
         }
     }
 }

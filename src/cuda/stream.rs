@@ -11,14 +11,25 @@ use super::blas::Blas;
 use super::device::Device;
 use super::driver::{Handle, call, get};
 use super::faults::Faults;
+use super::graph::Recording;
 use super::has_kernels;
 use crate::{Error, Result};
+
+/// That of the driver's own allocations.
+pub(super) const ALIGNMENT: usize = 256;
 
 /// What ops find again when ONNX Runtime hands them one of our streams.
 pub(super) struct StreamState {
     pub device: &'static Device,
     pub blas: Blas,
     pub faults: Mutex<Faults>,
+    /// Those of the graphs that have been launched since the last wait.
+    pub launched: Mutex<Vec<Arc<Mutex<Faults>>>>,
+    pub keeps_workspace: bool,
+    /// Absent while a node uses it.
+    pub workspace: Mutex<Option<Arc<Buffer>>>,
+    /// Present during a capture.
+    pub recording: Mutex<Option<Recording>>,
 }
 
 static OUR_STREAMS: RwLock<BTreeMap<usize, Arc<StreamState>>> = RwLock::new(BTreeMap::new());
@@ -32,21 +43,54 @@ impl StreamState {
 /// A queue of work on one GPU. It serves one batch at a time, so that a fault reaches the batch that caused it.
 pub struct Stream {
     raw: Handle<sys::CUstream_st>,
-    state: Arc<StreamState>,
+    pub(super) state: Arc<StreamState>,
+    is_capturable: bool,
 }
 
 impl Stream {
+    /// Each piece of its workspace is an allocation, whose bounds a memory checker knows.
     pub fn new(device: usize) -> Result<Self> {
+        Self::create(device, false, false)
+    }
+
+    /// For serving. It keeps its workspace, which then takes no call to the driver.
+    pub fn lasting(device: usize) -> Result<Self> {
+        Self::create(device, true, false)
+    }
+
+    /// A lasting stream for [graphs](super::Graph). It is not ordered with the default stream, since any thread's
+    /// use of that would then fail during a capture.
+    pub fn capturable(device: usize) -> Result<Self> {
+        Self::create(device, true, true)
+    }
+
+    fn create(device: usize, keeps_workspace: bool, is_capturable: bool) -> Result<Self> {
         if !has_kernels() {
             return Err(Error::unavailable("this build has no CUDA kernels (built without nvcc)"));
         }
         let device = Device::get(device)?;
         device.make_current()?;
+        let flags = match is_capturable {
+            true => sys::CUstream_flags::CU_STREAM_NON_BLOCKING,
+            false => sys::CUstream_flags::CU_STREAM_DEFAULT,
+        };
         // SAFETY: the device is current.
-        let raw = unsafe { get!(cuStreamCreate(sys::CUstream_flags::CU_STREAM_DEFAULT as u32)) }?;
-        let state = Arc::new(StreamState { device, blas: Blas::default(), faults: Mutex::default() });
+        let raw = unsafe { get!(cuStreamCreate(flags as u32)) }?;
+        let state = Arc::new(StreamState {
+            device,
+            blas: Blas::for_one_stream(),
+            faults: Mutex::default(),
+            launched: Mutex::default(),
+            keeps_workspace,
+            workspace: Mutex::default(),
+            recording: Mutex::default(),
+        });
         OUR_STREAMS.write().insert(raw.addr(), state.clone());
-        Ok(Self { raw: Handle(raw), state })
+        Ok(Self { raw: Handle(raw), state, is_capturable })
+    }
+
+    pub fn is_capturable(&self) -> bool {
+        self.is_capturable
     }
 
     pub fn device(&self) -> usize {
@@ -78,7 +122,8 @@ impl Stream {
         self.make_current()?;
         let mut faults = self.state.faults.lock();
         // SAFETY: the stream is live.
-        unsafe { call!(cuStreamSynchronize(self.raw.0)) }.and(faults.take())
+        let result = unsafe { call!(cuStreamSynchronize(self.raw.0)) }.and(faults.take());
+        self.state.launched.lock().drain(..).map(|faults| faults.lock().check()).fold(result, Result::and)
     }
 }
 
@@ -116,12 +161,16 @@ pub struct Buffer {
 
 impl Buffer {
     pub fn new(stream: &Stream, bytes: usize) -> Result<Self> {
-        stream.make_current()?;
+        Self::on(stream.state.device, bytes)
+    }
+
+    pub(super) fn on(device: &'static Device, bytes: usize) -> Result<Self> {
+        device.make_current()?;
         // SAFETY: the device is current. The driver refuses a size of zero.
         let address = unsafe { get!(cuMemAlloc_v2(bytes.max(1))) };
         let address =
-            address.map_err(|error| error.within(format!("{bytes} bytes on GPU {}", stream.device())))?;
-        Ok(Self { device: stream.state.device, address, len: bytes })
+            address.map_err(|error| error.within(format!("{bytes} bytes on GPU {}", device.ordinal)))?;
+        Ok(Self { device, address, len: bytes })
     }
 
     pub fn address(&self) -> *mut u8 {

@@ -6,6 +6,7 @@
 use std::collections::HashSet;
 
 use super::declaration_of;
+use super::nodes::label;
 use super::onnx::{Model, Node};
 use crate::ops::{Attributes, Dim, Shapes};
 
@@ -27,6 +28,28 @@ const BY_ALL_INPUTS: &str = "ConstantOfShape Range";
 
 /// `false` also when in doubt. Our nodes must have been claimed.
 pub fn has_static_output_shapes(model: &Model) -> bool {
+    values_from_request(model).is_ok()
+}
+
+/// Why the GPU's work in one run cannot stand for that of every run on the same shapes, if it cannot.
+pub fn replay_obstacle(model: &Model) -> Option<String> {
+    let named = |node: &Node| format!("{} node '{}'", node.op_type(), label(node));
+    let from_request = match values_from_request(model) {
+        Ok(values) => values,
+        Err(node) => return Some(format!("the work of {} may depend on the data", named(node))),
+    };
+    let may_train =
+        |node: &&Node| node.is("Dropout") && node.input.get(2).is_some_and(|mode| !mode.is_empty());
+    if let Some(node) = model.graph.node.iter().find(may_train) {
+        return Some(format!("{} may draw random numbers", named(node)));
+    }
+    // ORT makes such an output on the host, and copies it outside the stream.
+    let output = model.graph.output.iter().find(|output| !from_request.contains(output.name()))?;
+    Some(format!("output '{}' depends on no input's values", output.name()))
+}
+
+/// The values that depend on those of the inputs, or else the first node whose output shapes may.
+fn values_from_request(model: &Model) -> Result<HashSet<&str>, &Node> {
     let mut from_request: HashSet<_> = model.graph.input.iter().map(|input| input.name()).collect();
     if model.ir_version() < 4 {
         // Such files list every initializer as an input, and none can be overridden.
@@ -34,18 +57,29 @@ pub fn has_static_output_shapes(model: &Model) -> bool {
     }
     let mut defined: HashSet<_> = model.graph.initializer.iter().map(|tensor| tensor.name()).collect();
     defined.extend(from_request.iter().chain(&[""]));
-    model.graph.node.iter().all(|node| {
-        let Some(first) = first_shaping_input(node) else { return false };
+    for node in &model.graph.node {
+        let first = first_shaping_input(node).ok_or(node)?;
         let is_tainted = |input: &String| from_request.contains(input.as_str());
         let is_in_order = node.input.iter().all(|input| defined.contains(input.as_str()));
-        let is_static = is_in_order && !node.input.iter().skip(first).any(is_tainted);
+        if !is_in_order || node.input.iter().skip(first).any(is_tainted) {
+            return Err(node);
+        }
         let outputs = node.output.iter().map(String::as_str);
-        if node.input.iter().any(is_tainted) && !node.is("Shape") && !node.is("Size") {
+        if node.input.iter().take(inputs_read(node)).any(is_tainted) {
             from_request.extend(outputs.clone().filter(|name| !name.is_empty()));
         }
         defined.extend(outputs);
-        is_static
-    })
+    }
+    Ok(from_request)
+}
+
+/// How many of its first inputs the node reads the values of.
+fn inputs_read(node: &Node) -> usize {
+    match node {
+        _ if node.is("Shape") || node.is("Size") => 0,
+        _ if node.is("CastLike") => 1,
+        _ => node.input.len(),
+    }
 }
 
 /// The index from which the node's inputs' values shape its outputs, if that is known.

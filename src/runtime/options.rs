@@ -59,6 +59,9 @@ pub struct SessionOptions {
     /// Where ORT writes a profile, as a prefix of the file's name.
     pub profile: Option<PathBuf>,
     pub gpu: Option<Gpu>,
+    /// Whether runs on repeated shapes become CUDA graphs. It takes a capturable stream, and loading clears it
+    /// for a model that cannot be captured.
+    pub cuda_graphs: bool,
     pub openvino: bool,
 }
 

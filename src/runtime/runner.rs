@@ -8,6 +8,7 @@ use std::sync::Arc;
 use ort::{AsPointer, sys};
 
 use super::api::{Owned, call, get, host_memory};
+use super::replay::Replays;
 use super::{Session, Value};
 use crate::error::c_text;
 use crate::memory::{Place, Region};
@@ -44,6 +45,7 @@ pub struct Runner {
     options: Arc<Owned<sys::OrtRunOptions>>,
     host: Owned<sys::OrtMemoryInfo>,
     gpu: Option<Owned<sys::OrtMemoryInfo>>,
+    pub(super) replays: Option<Replays>,
     // Dropped last.
     session: Arc<Session>,
 }
@@ -51,14 +53,12 @@ pub struct Runner {
 impl Runner {
     pub fn new(session: Arc<Session>) -> Result<Self> {
         let api = ort::api();
-        // SAFETY: each new object is ours, and ORT copies the strings.
+        // SAFETY: each new object is ours.
         unsafe {
             let binding =
                 Owned::new(get!(CreateIoBinding(session.inner.ptr().cast_mut()))?, api.ReleaseIoBinding)?;
-            let options = Owned::new(get!(CreateRunOptions())?, api.ReleaseRunOptions)?;
-            for (key, value) in &session.options.run_entries {
-                call!(AddRunConfigEntry(options.get(), c_text(key).as_ptr(), c_text(value).as_ptr()))?;
-            }
+            let entries = session.options.run_entries.iter().map(|(key, value)| (&**key, &**value));
+            let options = run_options(entries)?.into();
             let mut gpu = None;
             if let Place::Gpu(device) = session.options.place() {
                 let (arena, default) =
@@ -66,7 +66,8 @@ impl Runner {
                 let memory = get!(CreateMemoryInfo(c"Cuda".as_ptr(), arena, device as i32, default))?;
                 gpu = Some(Owned::new(memory, api.ReleaseMemoryInfo)?);
             }
-            Ok(Self { binding, options: options.into(), host: host_memory()?, gpu, session })
+            let replays = session.options.cuda_graphs.then(Replays::default);
+            Ok(Self { binding, options, host: host_memory()?, gpu, replays, session })
         }
     }
 
@@ -97,13 +98,29 @@ impl Runner {
 
     /// Returns the outputs in the order asked for.
     pub fn run(&mut self, inputs: &[(&CStr, Value)], outputs: &[(&CStr, Destination)]) -> Result<Vec<Value>> {
-        if self.gpu.is_none() {
-            return self.run_on_host(inputs, outputs);
+        let Some(gpu) = &self.session.options.gpu else { return self.run_on_host(inputs, outputs) };
+        if gpu.stream.is_capturable() {
+            // ORT copies some inputs on the default stream, which does not wait for this one.
+            gpu.stream.synchronize()?;
         }
+        let shapes = self.replays.as_mut().map(|replays| replays.before_plain_run(inputs, outputs));
+        let results = self.run_on_gpu(&self.options, inputs, outputs)?;
+        if let Some((replays, shapes)) = self.replays.as_mut().zip(shapes) {
+            replays.after_plain_run(shapes);
+        }
+        Ok(results)
+    }
+
+    pub(super) fn run_on_gpu(
+        &self,
+        options: &Owned<sys::OrtRunOptions>,
+        inputs: &[(&CStr, Value)],
+        outputs: &[(&CStr, Destination)],
+    ) -> Result<Vec<Value>> {
         let binding = self.binding.get();
         // SAFETY: the binding is ours alone, and forgets the values before their borrow ends.
         unsafe {
-            let results = self.run_bound(inputs, outputs);
+            let results = self.run_bound(options, inputs, outputs);
             (ort::api().ClearBoundInputs)(binding);
             (ort::api().ClearBoundOutputs)(binding);
             results
@@ -148,6 +165,7 @@ impl Runner {
     /// The binding must be cleared afterwards.
     unsafe fn run_bound(
         &self,
+        options: &Owned<sys::OrtRunOptions>,
         inputs: &[(&CStr, Value)],
         outputs: &[(&CStr, Destination)],
     ) -> Result<Vec<Value>> {
@@ -170,7 +188,7 @@ impl Runner {
                     }
                 });
             }
-            call!(RunWithBinding(session, self.options.get(), binding))?;
+            call!(RunWithBinding(session, options.get(), binding))?;
 
             let (allocator, mut list) = (get!(GetAllocatorWithDefaultOptions())?, std::ptr::null_mut());
             let count = get!(GetBoundOutputValues(binding, allocator, &mut list))?;
@@ -179,5 +197,18 @@ impl Runner {
             call!(AllocatorFree(allocator, list.cast()))?;
             owned.into_iter().zip(places).map(|(raw, place)| Value::adopt(raw?, place)).collect()
         }
+    }
+}
+
+pub(super) fn run_options<'a>(
+    entries: impl IntoIterator<Item = (&'a str, &'a str)>,
+) -> Result<Owned<sys::OrtRunOptions>> {
+    // SAFETY: the new object is ours, and ORT copies the strings.
+    unsafe {
+        let options = Owned::new(get!(CreateRunOptions())?, ort::api().ReleaseRunOptions)?;
+        for (key, value) in entries {
+            call!(AddRunConfigEntry(options.get(), c_text(key).as_ptr(), c_text(value).as_ptr()))?;
+        }
+        Ok(options)
     }
 }

@@ -9,7 +9,8 @@ use tracing::{info, warn};
 
 use super::missing_ops::OpUse;
 use super::prepared::Prepared;
-use super::{Runtime, SessionOptions};
+use super::{Runtime, SessionOptions, replay};
+use crate::cuda::hold_off_captures;
 use crate::graph::{self, Extent, OnnxFile, Rows, Signature};
 use crate::memory::room;
 use crate::tensor::DType;
@@ -34,6 +35,8 @@ impl Session {
         let uses_tensorrt = options.gpu.as_ref().is_some_and(|gpu| gpu.tensorrt.is_some());
         let alone = !HAS_LOADED.load(Ordering::Acquire) || uses_tensorrt || !options.op_libraries.is_empty();
         let _turn = if alone { (Some(LOADING.write()), None) } else { (None, Some(LOADING.read())) };
+        // The CUDA provider waits for its whole device as it starts.
+        let _quiet = options.gpu.is_some().then(hold_off_captures);
 
         options.op_libraries = open_op_libraries(runtime, &file, &options)?;
         let mut signature = Signature::of(&file.model);
@@ -41,13 +44,23 @@ impl Session {
         let has_static_shapes = graph::has_static_output_shapes(&model.file.model);
         // Otherwise each run would reserve the first run's sizes, and then take its own as well.
         options.memory_pattern.get_or_insert(has_static_shapes);
+        let mut obstacle =
+            options.cuda_graphs.then(|| replay::obstacle(&model.file.model, &signature, &options)).flatten();
+        options.cuda_graphs &= obstacle.is_none();
         let mut inner = model.commit(runtime, &options);
         // The stock backend may have made the process's environment first, without shared pools.
         if inner.as_ref().is_err_and(|error| error.message.contains("CreateEnvWithGlobalThreadPools")) {
             options.own_threads = true;
             inner = model.commit(runtime, &options);
         }
+        if options.cuda_graphs
+            && let Err(error) = &inner
+        {
+            (options.cuda_graphs, obstacle) = (false, Some(format!("it does not load with them: {error}")));
+            inner = model.commit(runtime, &options);
+        }
         let inner = inner.map_err(|error| explain(runtime, &model.file, &options, error))?;
+        obstacle.inspect(|reason| replay::log_refusal(&options, reason));
         HAS_LOADED.store(true, Ordering::Release);
 
         drop(model);

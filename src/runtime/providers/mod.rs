@@ -34,6 +34,9 @@ pub unsafe fn append(
                 tensorrt::append(runtime, session, gpu, tensorrt, content).map_err(failed("TensorRT"))?;
             }
             append_cuda(session, gpu).map_err(failed("CUDA"))?;
+            if options.cuda_graphs {
+                super::replay::replace_host_copies(session)?;
+            }
         }
         if options.openvino {
             let entries = Entries::of(&[("device_type".to_owned(), "CPU".to_owned())].into());
