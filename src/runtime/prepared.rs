@@ -140,7 +140,8 @@ fn our_domain(runtime: &Runtime, skips_inputs: bool) -> Result<&'static Domain> 
 
 fn check_cuda_kernels(file: &OnnxFile, model: &str, device: usize) -> Result<()> {
     for ((domain, name), nodes) in count_ops(&file.model) {
-        match ops::registry().find(|op| domain == graph::DOMAIN && op.name == name) {
+        let mut ours = ops::registry().chain(ops::private_registry());
+        match ours.find(|op| domain == graph::DOMAIN && op.name == name) {
             Some(op) if op.has_cuda() => ops::self_check(op, device)?,
             Some(_) => {
                 warn!("{model}: {name} has no CUDA kernel, so its {nodes} node(s) will run on the CPU")
