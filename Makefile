@@ -9,7 +9,12 @@ SITE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('pla
 # triton-sys runs bindgen. The libclang wheel has no stddef.h, so the C compiler lends its own.
 export LIBCLANG_PATH := $(DEPS)/libclang
 export BINDGEN_EXTRA_CLANG_ARGS := -isystem "$(shell $(CC) -print-file-name=include)"
-export NVCC ?= $(DEPS)/nvcc/nvidia/cu13/bin/nvcc
+
+# CUDA 12's wheels compile our kernels, for drivers from 525 on. An NVCC of your own takes their place.
+ifeq ($(origin NVCC),undefined)
+export NVCC := $(DEPS)/nvcc/nvidia/cu13/bin/nvcc
+export CUDA12_WHEELS := $(DEPS)/cuda12
+endif
 
 # Python's onnxruntime would report every test and benchmark to Microsoft.
 export ORT_DISABLE_TELEMETRY ?= 1
@@ -92,7 +97,7 @@ release-check: packages .deps/triton/.done
 clean:
 	rm -rf target dist packages .deps
 
-toolchain: .deps/venv/.done .deps/nvcc/.done
+toolchain: .deps/venv/.done .deps/nvcc/.done .deps/cuda12/.done
 
 .deps/venv/.done: requirements/dev.txt
 	$(PYTHON) -m venv .deps/venv
