@@ -1,8 +1,7 @@
 //! Builds and starts the simulator: the kernels compiled for the host, behind stand-ins for libcuda and libcublas.
 
 use std::ffi::{OsStr, c_char};
-use std::fs::{self, File};
-use std::hash::{DefaultHasher, Hash, Hasher};
+use std::fs;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::LazyLock;
@@ -17,13 +16,6 @@ pub const REAL_GPU: &str = "RUSTOPS_TEST_GPU";
 
 /// Names a folder whose .cu files replace those of the same name in kernels/.
 const REPLACEMENTS: &str = "RUSTOPS_TEST_KERNELS";
-
-/// With these, g++ calls blocks.cpp on each memory access, and on arithmetic that has no defined result.
-const CHECKS: [&str; 3] = [
-    "-fsanitize=kernel-address,alignment,bounds,signed-integer-overflow,integer-divide-by-zero,float-cast-overflow",
-    "--param=asan-instrumentation-with-call-threshold=0",
-    "-fno-strict-aliasing",
-];
 
 /// Two simulated GPUs, which `rustops::cuda` finds in place of the real driver.
 pub struct Simulator {
@@ -73,8 +65,7 @@ impl Simulator {
     }
 
     pub fn add_kernels(&self, source: PathBuf) {
-        let flags = [&CHECKS[..], &["-Ikernels", "-include", "tests/simulator/cuda.h", "-x", "c++"]].concat();
-        let module = c_text(compile(&[source], &flags).to_str().unwrap());
+        let module = c_text(compile(&[source], &["--kernels"]).to_str().unwrap());
         // SAFETY: this is the function's type in driver.cpp.
         let is_added = unsafe {
             let add = self.driver.get::<unsafe extern "C" fn(*const c_char) -> bool>("simulator_add_module");
@@ -124,30 +115,10 @@ fn files(folder: &Path, extension: &str) -> Vec<PathBuf> {
     paths
 }
 
-/// Returns a shared library, which is named after all that it is made from, and so is built only once.
+/// Returns a shared library, which is built only once.
 fn compile(sources: &[PathBuf], flags: &[&str]) -> PathBuf {
-    let mut hasher = DefaultHasher::new();
-    flags.hash(&mut hasher);
-    let headers =
-        [files(&root().join("tests/simulator"), "h"), files(&root().join("kernels"), "cuh")].concat();
-    for file in sources.iter().chain(&headers) {
-        fs::read(file).unwrap().hash(&mut hasher);
-    }
-    let folder = root().join("target/simulator");
-    fs::create_dir_all(&folder).unwrap();
-    let library = folder.join(format!("{:x}.so", hasher.finish()));
-    // Another test program may want the same library.
-    let lock = File::create(library.with_extension("lock")).unwrap();
-    lock.lock().unwrap();
-    if !library.exists() {
-        let partial = library.with_extension("partial");
-        let mut command = Command::new("g++");
-        // A fortified _longjmp refuses to change stacks.
-        command.args(["-std=c++17", "-O1", "-shared", "-fPIC", "-fno-gnu-unique", "-U_FORTIFY_SOURCE"]);
-        let run = command.current_dir(root()).args(flags).args(sources).arg("-o").arg(&partial).output();
-        let run = run.expect("the simulator needs g++");
-        assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stderr));
-        fs::rename(partial, &library).unwrap();
-    }
-    library
+    let run =
+        Command::new(root().join("tests/simulator/compile")).args(flags).args(sources).output().unwrap();
+    assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stderr));
+    String::from_utf8(run.stdout).unwrap().trim_end().into()
 }

@@ -47,7 +47,7 @@ Word pretend(std::string_view name, const Word* words) {
         *(size_t*)words[6] = 0;
     } else if (name == "cublasGetMathMode") {
         *(int*)words[1] = 0;
-    } else if (has_any(name, {"cudnnCreate", "cublasCreate", "cublasLt"}) && has_any(name, {"Create"})) {
+    } else if (has_any(name, {"cudnn", "cublas"}) && has_any(name, {"Create"})) {
         *(void**)words[0] = &anything;
     }
     return OK;

@@ -127,9 +127,19 @@ int cudaDriverGetVersion(int* version) { return *version = VERSION, OK; }
 int cudaRuntimeGetVersion(int* version) { return *version = VERSION, OK; }
 int cudaGetDeviceCount(int* count) { return *count = DEVICES, OK; }
 int cudaGetDevice(int* ordinal) { return *ordinal = device(), OK; }
-int cudaSetDevice(int ordinal) { return ordinal < 0 || ordinal >= DEVICES ? INVALID_DEVICE : (current_device = ordinal, OK); }
-int cudaGetDeviceProperties_v2(char* properties, int ordinal) { return describe_device(properties, ordinal, 1032, 388, 624); }
-int cudaGetDeviceProperties(char* properties, int ordinal) { return describe_device(properties, ordinal, 1008, 384, 604); }
+
+int cudaSetDevice(int ordinal) {
+    return ordinal < 0 || ordinal >= DEVICES ? INVALID_DEVICE : (current_device = ordinal, OK);
+}
+
+int cudaGetDeviceProperties_v2(char* properties, int ordinal) {
+    return describe_device(properties, ordinal, 1032, 388, 624);
+}
+
+int cudaGetDeviceProperties(char* properties, int ordinal) {
+    return describe_device(properties, ordinal, 1008, 384, 604);
+}
+
 int cudaDeviceCanAccessPeer(int* can, int, int) { return *can = 1, OK; }
 int cudaDeviceEnablePeerAccess(int, unsigned) { return OK; }
 int cudaDeviceGetStreamPriorityRange(int* least, int* greatest) { return *least = *greatest = 0, OK; }
@@ -163,9 +173,17 @@ int cudaGetDriverEntryPoint(const char* name, void** function, unsigned long lon
 
 // Memory.
 int cudaMemGetInfo(size_t* free, size_t* total) { return device(), UNTRACED(cuMemGetInfo_v2, free, total); }
-int cudaMalloc(void** address, size_t bytes) { return device(), *address = nullptr, bytes ? cuMemAlloc_v2(address, bytes) : OK; }
+
+int cudaMalloc(void** address, size_t bytes) {
+    return device(), *address = nullptr, bytes ? cuMemAlloc_v2(address, bytes) : OK;
+}
+
 int cudaFree(void* address) { return device(), address ? cuMemFree_v2(address) : OK; }
-int cudaHostAlloc(void** address, size_t bytes, unsigned flags) { return device(), *address = nullptr, bytes ? cuMemHostAlloc(address, bytes, flags) : OK; }
+
+int cudaHostAlloc(void** address, size_t bytes, unsigned flags) {
+    return device(), *address = nullptr, bytes ? cuMemHostAlloc(address, bytes, flags) : OK;
+}
+
 int cudaMallocHost(void** address, size_t bytes) { return cudaHostAlloc(address, bytes, 0); }
 int cudaFreeHost(void* address) { return device(), address ? cuMemFreeHost(address) : OK; }
 int cudaHostGetDevicePointer(void** on_device, void* on_host, unsigned) { return *on_device = on_host, OK; }
@@ -221,8 +239,14 @@ int cudaMemsetAsync(void* to, int byte, size_t bytes, Stream* stream) {
 int cudaMemset(void* to, int byte, size_t bytes) { return cudaMemsetAsync(to, byte, bytes, nullptr); }
 
 // Streams and graphs.
-int cudaStreamCreateWithFlags(Stream** stream, unsigned flags) { return device(), cuStreamCreate(stream, flags); }
-int cudaStreamCreateWithPriority(Stream** stream, unsigned flags, int) { return cudaStreamCreateWithFlags(stream, flags); }
+int cudaStreamCreateWithFlags(Stream** stream, unsigned flags) {
+    return device(), cuStreamCreate(stream, flags);
+}
+
+int cudaStreamCreateWithPriority(Stream** stream, unsigned flags, int) {
+    return cudaStreamCreateWithFlags(stream, flags);
+}
+
 int cudaStreamCreate(Stream** stream) { return cudaStreamCreateWithFlags(stream, 0); }
 int cudaStreamGetFlags(Stream*, unsigned* flags) { return *flags = 0, OK; }
 int cudaStreamDestroy(Stream* stream) { return on(stream, cuStreamDestroy_v2); }
@@ -234,15 +258,20 @@ int cudaLaunchHostFunc(Stream* stream, void (*function)(void*), void* data) {
 }
 
 int cudaStreamIsCapturing(Stream* stream, int* status) {
-    *status = 0;
-    return dlsym(RTLD_NEXT, "cuStreamIsCapturing") ? UNTRACED(cuStreamIsCapturing, resolve(stream), status) : OK;
+    return UNTRACED(cuStreamIsCapturing, resolve(stream), status);
 }
 
-int cudaStreamBeginCapture(Stream* stream, int mode) { return UNTRACED(cuStreamBeginCapture_v2, stream, mode); }
+int cudaStreamBeginCapture(Stream* stream, int mode) {
+    return UNTRACED(cuStreamBeginCapture_v2, stream, mode);
+}
+
 int cudaStreamEndCapture(Stream* stream, void** graph) { return UNTRACED(cuStreamEndCapture, stream, graph); }
 int cudaGraphDestroy(void* graph) { return UNTRACED(cuGraphDestroy, graph); }
 int cudaGraphExecDestroy(void* replay) { return UNTRACED(cuGraphExecDestroy, replay); }
-int cudaGraphLaunch(void* replay, Stream* stream) { return note("replay", __func__), UNTRACED(cuGraphLaunch, replay, stream); }
+
+int cudaGraphLaunch(void* replay, Stream* stream) {
+    return note("replay", __func__), UNTRACED(cuGraphLaunch, replay, stream);
+}
 
 int cudaGraphInstantiate(void** replay, void* graph, unsigned long long flags) {
     return UNTRACED(cuGraphInstantiateWithFlags, replay, graph, flags);
@@ -253,11 +282,18 @@ int cudaEventCreateWithFlags(Event** event, unsigned) { return *event = new Even
 int cudaEventCreate(Event** event) { return cudaEventCreateWithFlags(event, 0); }
 int cudaEventDestroy(Event* event) { return delete event, OK; }
 int cudaEventRecord(Event* event, Stream* stream) { return event->stream = resolve(stream), OK; }
-int cudaEventRecordWithFlags(Event* event, Stream* stream, unsigned) { return cudaEventRecord(event, stream); }
+
+int cudaEventRecordWithFlags(Event* event, Stream* stream, unsigned) {
+    return cudaEventRecord(event, stream);
+}
+
 int cudaEventQuery(Event* event) { return event->stream ? finish(event->stream) : OK; }
 int cudaEventSynchronize(Event* event) { return note("wait", __func__), cudaEventQuery(event); }
 int cudaEventElapsedTime(float* milliseconds, Event*, Event*) { return *milliseconds = 0, OK; }
-int cudaStreamWaitEvent(Stream* stream, Event* event, unsigned) { return event->stream == stream ? OK : cudaEventQuery(event); }
+
+int cudaStreamWaitEvent(Stream* stream, Event* event, unsigned) {
+    return event->stream == stream ? OK : cudaEventQuery(event);
+}
 
 // What nvcc's host code calls. A kernel is known by the address of its host function.
 void** __cudaRegisterFatBinary(void* code) { return (void**)code; }

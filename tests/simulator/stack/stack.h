@@ -14,7 +14,7 @@ namespace simulator {
 constexpr int OK = 0, INVALID_ARGUMENT = 1, INVALID_DEVICE = 101, UNSUPPORTED = 801;
 
 // Calls the simulator's own function, which leaves no trace.
-#define UNTRACED(name, ...) call_behind([] { static void* found = dlsym(RTLD_NEXT, #name); return found; }(), #name, __VA_ARGS__)
+#define UNTRACED(name, ...) call_behind(#name, __VA_ARGS__)
 
 // trace.cpp
 void note(const char* kind, const std::string& what);
@@ -33,8 +33,9 @@ bool is_only_counting();
 void before_copy(const void* to, const char* from, size_t bytes, Stream* stream);
 
 template <typename... Values>
-int call_behind(void* function, const char* name, Values... values) {
-    return function ? ((int (*)(Values...))function)(values...) : unsupported(name);
+int call_behind(const char* name, Values... values) {
+    auto function = (int (*)(Values...))dlsym(RTLD_NEXT, name);
+    return function ? function(values...) : unsupported(name);
 }
 
 extern "C" {
