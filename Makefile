@@ -4,12 +4,18 @@ DEPS := $(CURDIR)/.deps
 BIN := .deps/venv/bin
 ENGINE = $(if $(shell command -v docker),docker,podman)
 IMAGE = gpu
+GPU_STACK = .deps/triton/.done .deps/gpu-ort/.done .deps/gpu-ort-cuda12/.done
 SITE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")
 
 # triton-sys runs bindgen. The libclang wheel has no stddef.h, so the C compiler lends its own.
 export LIBCLANG_PATH := $(DEPS)/libclang
 export BINDGEN_EXTRA_CLANG_ARGS := -isystem "$(shell $(CC) -print-file-name=include)"
-export NVCC ?= $(DEPS)/nvcc/nvidia/cu13/bin/nvcc
+
+# CUDA 12's wheels compile our kernels, for drivers from 525 on. An NVCC of your own takes their place.
+ifeq ($(origin NVCC),undefined)
+export NVCC := $(DEPS)/nvcc/nvidia/cu13/bin/nvcc
+export CUDA12_WHEELS := $(DEPS)/cuda12
+endif
 
 # Python's onnxruntime would report every test and benchmark to Microsoft.
 export ORT_DISABLE_TELEMETRY ?= 1
@@ -22,7 +28,7 @@ TARGETS = strings config ops graph
 SECONDS = 600
 LONGEST = 512
 
-.PHONY: dist demo serve test lint bench soak fuzz sanitize gpu-check licenses packages image release-check toolchain clean
+.PHONY: dist demo serve test lint bench soak fuzz sanitize gpu-check gpu-trace licenses packages image release-check toolchain clean
 
 dist: toolchain
 	cargo build --release --locked --workspace --exclude rustops-fuzz
@@ -37,7 +43,7 @@ demo: dist .deps/triton/.done
 serve: dist .deps/triton/.done
 	dist/bin/rustops serve --tritonserver .deps/triton/pytriton/tritonserver/bin/tritonserver $(or $(ARGS),model_repository)
 
-test: dist .deps/triton/.done .deps/oldest-ort/.done .deps/polygraphy/.done .deps/peers/.done
+test: dist $(GPU_STACK) .deps/oldest-ort/.done .deps/polygraphy/.done .deps/peers/.done
 	cargo test --locked --package rustops --package rustops-fuzz
 	$(BIN)/python -m pytest
 
@@ -73,6 +79,11 @@ sanitize: dist
 gpu-check: dist .deps/triton/.done .deps/peers/.done
 	$(BIN)/python -m gpu_check $(ARGS)
 
+# Only the JSON goes to stdout.
+gpu-trace:
+	@$(MAKE) --no-print-directory dist $(GPU_STACK) >&2
+	@$(BIN)/python -m harness.gpu_trace $(ARGS)
+
 licenses: toolchain
 	$(BIN)/python -m release.licenses dist/share/licenses/rustops
 
@@ -92,7 +103,7 @@ release-check: packages .deps/triton/.done
 clean:
 	rm -rf target dist packages .deps
 
-toolchain: .deps/venv/.done .deps/nvcc/.done
+toolchain: .deps/venv/.done .deps/nvcc/.done .deps/cuda12/.done
 
 .deps/venv/.done: requirements/dev.txt
 	$(PYTHON) -m venv .deps/venv
