@@ -3,10 +3,11 @@
 //! The ORT is real, and has no GPU providers. Its table is given recording ones, so a session still loads.
 
 mod common;
+mod tensorrt;
 
 use std::cell::{Cell, RefCell};
 use std::collections::BTreeMap;
-use std::ffi::{CStr, c_char, c_void};
+use std::ffi::{CStr, CString, c_char, c_void};
 use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::sync::{Arc, LazyLock};
@@ -28,6 +29,8 @@ const SUCCESS: OrtStatusPtr = OrtStatusPtr(std::ptr::null_mut());
 
 thread_local! {
     static APPENDED: RefCell<Vec<Options>> = const { RefCell::new(Vec::new()) };
+    /// Where ORT is to write the next model, once it has inferred its shapes and optimised it.
+    static RESOLVED: RefCell<Option<CString>> = const { RefCell::new(None) };
     static CANNOT_START: Cell<bool> = const { Cell::new(false) };
 }
 
@@ -66,15 +69,15 @@ unsafe extern "system" fn set_pointer<T>(
     SUCCESS
 }
 
-unsafe extern "system" fn append<T>(_: *mut OrtSessionOptions, options: *const T) -> OrtStatusPtr {
+unsafe extern "system" fn append<T>(session: *mut OrtSessionOptions, options: *const T) -> OrtStatusPtr {
     // SAFETY: `create` made the options.
     unsafe {
         if CANNOT_START.get() {
             return (ort::api().CreateStatus)(OrtErrorCode::ORT_FAIL, c"libcudnn.so.9 is missing".as_ptr());
         }
         APPENDED.with_borrow_mut(|appended| appended.push((*options.cast::<Options>()).clone()));
+        RESOLVED.take().map_or(SUCCESS, |path| (ort::api().SetOptimizedModelFilePath)(session, path.as_ptr()))
     }
-    SUCCESS
 }
 
 unsafe extern "system" fn release<T>(options: *mut T) {
@@ -125,13 +128,17 @@ fn one_node(node: Node) -> OnnxFile {
     OnnxFile { path: "model.onnx".into(), model }
 }
 
-/// Loads a model on GPU 1, and returns each provider's options in order, once it has checked their device and stream.
 fn load(node: Node, config: &Value) -> Result<Vec<Options>> {
+    load_file(one_node(node), config)
+}
+
+/// Loads a model on GPU 1, and returns each provider's options in order, once it has checked their device and stream.
+fn load_file(file: OnnxFile, config: &Value) -> Result<Vec<Options>> {
     let (runtime, config) = (*RUNTIME, Config::parse(config)?);
     let Parameters { session, cuda, .. } = Parameters::parse(&config, None)?;
     let stream = Arc::new(Stream::new(1)?);
     let gpu = Some(accelerators::gpu(&config, cuda, stream.clone())?);
-    let (file, folder) = (one_node(node), tempfile::tempdir().unwrap());
+    let folder = tempfile::tempdir().unwrap();
     let path = folder.path().join("model.onnx");
     std::fs::write(&path, file.to_bytes()?).unwrap();
     Session::load(runtime, OnnxFile { path, ..file }, SessionOptions { gpu, ..session })?;
@@ -141,6 +148,13 @@ fn load(node: Node, config: &Value) -> Result<Vec<Options>> {
         assert_eq!(options.remove("user_compute_stream"), Some(format!("{:?}", stream.raw())));
     }
     Ok(appended)
+}
+
+fn logged<T>(act: impl FnOnce() -> T) -> (T, String) {
+    let log = tempfile::NamedTempFile::new().unwrap();
+    let subscriber = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
+    let result = tracing::subscriber::with_default(subscriber, act);
+    (result, std::fs::read_to_string(log.path()).unwrap())
 }
 
 fn standard(op: &str) -> Node {
@@ -202,6 +216,31 @@ fn engine_caches_are_kept_apart_by_model_gpu_and_tensorrt() {
 }
 
 #[test]
+fn the_timing_cache_goes_with_the_engines_unless_it_has_a_path() {
+    let [engines, timings] = [(); 2].map(|()| tempfile::tempdir().unwrap());
+    let mut parameters = json!({"trt_engine_cache_enable": "true", "trt_timing_cache_enable": "true",
+        "trt_engine_cache_path": engines.path()});
+    let folders = |parameters: &Value| {
+        let config = accelerator("tensorrt", parameters.clone());
+        ["Neg", "Abs"]
+            .map(|op| PathBuf::from(&load(standard(op), &config).unwrap()[0]["trt_timing_cache_path"]))
+    };
+    let [first, other] = folders(&parameters);
+    assert!(first == other && first.is_dir() && first.parent() == Some(engines.path()));
+    parameters["trt_timing_cache_path"] = json!(timings.path());
+    assert_eq!(folders(&parameters)[0].parent(), Some(timings.path()));
+}
+
+#[test]
+fn tensorrts_cuda_graphs_are_left_off_with_a_warning() {
+    let mut config = accelerator("tensorrt", json!({"trt_cuda_graph_enable": "true"}));
+    config["name"] = json!("m");
+    let (options, log) = logged(|| load(standard("Neg"), &config).unwrap());
+    assert_eq!(options[0], Options::new());
+    assert!(log.contains("m: trt_cuda_graph_enable is ignored"), "{log}");
+}
+
+#[test]
 fn wrong_accelerators_are_named() {
     for (config, part) in [
         (accelerator("rocm", json!({})), "'rocm' is unknown"),
@@ -240,11 +279,8 @@ fn loading_checks_each_cuda_kernel_once_and_logs_ops_that_have_none() {
     assert!(launches() > 0);
     assert_eq!(launches(), 0);
 
-    let log = tempfile::NamedTempFile::new().unwrap();
-    let subscriber = tracing_subscriber::fmt().with_writer(log.reopen().unwrap()).finish();
     let pool = Node::of("mmcv", "MMCVCornerPool", &["x"], &["y"]).with_int("mode", 0);
-    tracing::subscriber::with_default(subscriber, || load(pool, &json!({"name": "m"})).unwrap());
-    let log = std::fs::read_to_string(log.path()).unwrap();
+    let (_, log) = logged(|| load(pool, &json!({"name": "m"})).unwrap());
     assert!(
         log.contains("m: MMCVCornerPool has no CUDA kernel, so its 1 node(s) will run on the CPU"),
         "{log}"

@@ -35,7 +35,7 @@ fn load(link: Link, links: usize) -> Model {
     graph::Rows::follow(&model);
     graph::claim(&mut model).unwrap();
     graph::optimize(&mut model, graph::Target::Cpu);
-    graph::add_guards(&mut model, Some(19)).unwrap();
+    graph::add_guards(&mut model, 19, graph::Target::Cpu).unwrap();
     graph::has_static_output_shapes(&model);
     model
 }

@@ -2,10 +2,12 @@
 
 use std::sync::Arc;
 
+use tracing::warn;
+
 use super::config::{Accelerator, Config};
 use super::settings::Settings;
 use crate::cuda::Stream;
-use crate::runtime::{Gpu, ProviderOptions};
+use crate::runtime::{Gpu, ProviderOptions, STANDARD_DEFORM_CONV};
 use crate::{Result, bail, ensure};
 
 // TensorRT's keys are ORT's, except that a few lack the `trt_` in front.
@@ -14,7 +16,7 @@ const TENSORRT_NUMBERS: &str = "trt_max_partition_iterations trt_min_subgraph_si
 const TENSORRT_FLAGS: &str = "int8_use_native_calibration_table trt_dla_enable trt_engine_cache_enable \
     trt_timing_cache_enable trt_force_timing_cache trt_dump_subgraphs trt_detailed_build_log \
     trt_dump_ep_context_model trt_force_sequential_engine_build trt_build_heuristics_enable \
-    trt_sparsity_enable trt_layer_norm_fp32_fallback trt_context_memory_sharing_enable trt_cuda_graph_enable";
+    trt_sparsity_enable trt_layer_norm_fp32_fallback trt_context_memory_sharing_enable";
 const TENSORRT_TEXTS: &str = "int8_calibration_table_name trt_engine_cache_path trt_engine_cache_prefix \
     trt_timing_cache_path trt_ep_context_file_path trt_tactic_sources trt_extra_plugin_lib_paths \
     trt_profile_min_shapes trt_profile_opt_shapes trt_profile_max_shapes";
@@ -38,7 +40,10 @@ pub fn gpu(config: &Config, mut cuda: ProviderOptions, stream: Arc<Stream>) -> R
     {
         match name.as_str() {
             "cuda" => cuda.extend(cuda_options(Settings::new("cuda parameter", parameters))?),
-            "tensorrt" => tensorrt = Some(tensorrt_options(Settings::new("tensorrt parameter", parameters))?),
+            "tensorrt" => {
+                tensorrt =
+                    Some(tensorrt_options(&config.name, Settings::new("tensorrt parameter", parameters))?)
+            }
             _ => bail!("gpu_execution_accelerator '{name}' is unknown; there are 'cuda' and 'tensorrt'"),
         }
     }
@@ -60,7 +65,7 @@ fn cuda_options(mut settings: Settings) -> Result<ProviderOptions> {
     Ok(options)
 }
 
-fn tensorrt_options(mut settings: Settings) -> Result<ProviderOptions> {
+fn tensorrt_options(model: &str, mut settings: Settings) -> Result<ProviderOptions> {
     let mut options = ProviderOptions::new();
     let mut set = |key: &str, value: Option<String>| {
         options.extend(value.map(|value| (format!("trt_{}", key.trim_start_matches("trt_")), value)));
@@ -83,6 +88,10 @@ fn tensorrt_options(mut settings: Settings) -> Result<ProviderOptions> {
     for key in TENSORRT_TEXTS.split(' ') {
         set(key, settings.text(key).filter(|text| !text.is_empty()).map(str::to_owned));
     }
+    if settings.flag("trt_cuda_graph_enable")? == Some(true) {
+        warn!("{model}: trt_cuda_graph_enable is ignored, since it would replay the first request's buffers");
+    }
+    options.extend(settings.bit(STANDARD_DEFORM_CONV)?.map(|bit| (STANDARD_DEFORM_CONV.to_owned(), bit)));
     if let Some(complaint) = settings.unknown().next() {
         bail!("{complaint}");
     }

@@ -68,7 +68,7 @@ pub struct EngineChoice {
     /// Let TensorRT compute in f16
     #[arg(long)]
     fp16: bool,
-    /// Leave out the rewrites that rustops makes for speed on the CPU
+    /// Leave out the rewrites that rustops makes for speed
     #[arg(long)]
     no_rewriting: bool,
     #[command(flatten)]

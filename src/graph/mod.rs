@@ -15,7 +15,9 @@ mod rows;
 mod signature;
 mod size;
 mod stand_ins;
+mod standard;
 mod static_shapes;
+pub mod tensorrt;
 mod types;
 mod validate;
 pub mod values;
@@ -30,6 +32,7 @@ pub use rows::Rows;
 pub use schema::onnx;
 pub use signature::{Extent, Signature, Value};
 pub use stand_ins::{Lacks, inline_where_needed, replace_lacking};
+pub use standard::to_standard;
 pub use static_shapes::has_static_output_shapes;
 pub use validate::validate;
 

@@ -52,6 +52,11 @@ fn function_name<'a>(domain: &'a str, name: &'a str) -> FunctionName<'a> {
     (if domain == "ai.onnx" { "" } else { domain }, name)
 }
 
+/// Such as `mmdeploy::grid_sampler`.
+pub fn qualified(domain: &str, op: &str) -> String {
+    if matches!(domain, "" | "ai.onnx") { op.to_owned() } else { format!("{domain}::{op}") }
+}
+
 impl Model {
     /// The version of the standard ops, or 0.
     pub fn opset(&self) -> i64 {

@@ -1,9 +1,11 @@
 //! What nodes read and write, and so the order in which they can run.
 
 use std::cmp::Reverse;
-use std::collections::{BTreeSet, BinaryHeap, HashMap};
+use std::collections::{BTreeSet, BinaryHeap, HashMap, HashSet};
 
-use super::onnx::{Node, ValueInfo};
+use super::nodes::label;
+use super::onnx::{Graph, Node, ValueInfo};
+use crate::{Result, bail, ensure};
 
 /// The values that a node reads, with those that its branches and loop bodies take from outside.
 pub fn reads(node: &Node) -> BTreeSet<&str> {
@@ -47,4 +49,20 @@ pub fn running_order(nodes: &[Node]) -> Vec<usize> {
         }
     }
     order
+}
+
+/// Puts each node after those that it reads from, and otherwise keeps the file's order.
+pub fn sort_nodes(graph: &mut Graph) -> Result<()> {
+    let nodes = &graph.node;
+    let mut written = HashSet::new();
+    for name in nodes.iter().flat_map(writes) {
+        ensure!(written.insert(name), "tensor '{name}' is the output of two nodes");
+    }
+    let order = running_order(nodes);
+    let placed: HashSet<_> = order.iter().collect();
+    if let Some(stuck) = (0..nodes.len()).find(|index| !placed.contains(index)) {
+        bail!("the graph has a cycle, which node '{}' depends on", label(&nodes[stuck]));
+    }
+    graph.node = order.into_iter().map(|index| std::mem::take(&mut graph.node[index])).collect();
+    Ok(())
 }

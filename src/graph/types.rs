@@ -39,7 +39,14 @@ const RULES: &[(Rule, &str)] = &[
          Sign Sin Slice Softmax SpaceToDepth Split SplitToSequence Sqrt Squeeze Tanh Tile TopK Transpose Trilu \
          Unique Unsqueeze Upsample",
     ),
-    (Rule::Input(1), "CastLike SequenceInsert"),
+    (
+        Rule::Input(0),
+        "Acos Acosh Asin Asinh Atan Atanh Celu Cosh GlobalLpPool GlobalMaxPool GroupNormalization GRU Hardmax \
+         LogSoftmax LpNormalization LpPool LRN LSTM MaxRoiPool MaxUnpool MeanVarianceNormalization Mish \
+         Reciprocal RNN Selu Sinh Softplus Softsign Tan ThresholdedRelu",
+    ),
+    (Rule::Always(DType::Bool), "And Equal Greater GreaterOrEqual IsInf IsNaN Less LessOrEqual Not Or Xor"),
+    (Rule::Input(1), "CastLike DequantizeLinear SequenceInsert"),
     (Rule::Input(2), "OneHot QuantizeLinear"),
     (Rule::InputsFrom(1), "Where"),
     (Rule::Always(DType::I64), "ArgMax ArgMin NonMaxSuppression NonZero SequenceLength Shape Size"),
@@ -170,7 +177,7 @@ impl<'a> Inference<'a, '_> {
         }
         let first = first_output(node, scope);
         let later = match node.op_type() {
-            "Split" => first.dtype,
+            "Split" | "GRU" | "LSTM" | "RNN" => first.dtype,
             "MaxPool" | "TopK" | "Unique" => Some(DType::I64),
             _ => None,
         };
@@ -210,6 +217,13 @@ fn first_output(node: &Node, scope: &Scope) -> Known {
             Known { dtype: Some(DType::I64), is_positive: are_positive(numbers) }
         }
         ("Constant" | "ConstantOfShape", Some(value)) if value.t.is_some() => Known::constant(&value.t),
+        ("ConstantOfShape", None) if node.attribute.is_empty() => Known::typed(Some(DType::F32)),
+        ("Constant", Some(value)) if matches!(value.name(), "value_float" | "value_floats") => {
+            Known::typed(Some(DType::F32))
+        }
+        ("DequantizeLinear", _) if node.get("output_dtype").is_some() => {
+            Known::typed(named_type("output_dtype"))
+        }
         ("Identity" | "Expand" | "Reshape" | "Squeeze" | "Unsqueeze", _) => input(0),
         ("Cast", _) => {
             let dtype = named_type("to");

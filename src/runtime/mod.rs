@@ -13,6 +13,7 @@ mod providers;
 mod runner;
 mod session;
 pub mod shared_object;
+mod tensorrt_graph;
 mod value;
 
 pub use arena::SHRINKAGE;
@@ -22,4 +23,5 @@ pub use missing_ops::OpUse;
 pub use options::{Gpu, Optimization, ProviderOptions, SessionOptions};
 pub use runner::{Destination, Runner, Stopper};
 pub use session::Session;
+pub use tensorrt_graph::STANDARD_DEFORM_CONV;
 pub use value::Value;

@@ -10,7 +10,7 @@ use tracing::{debug, info, warn};
 use super::adapter::{Domain, Entry};
 use super::api::call;
 use super::export::hook_is_safe;
-use super::{Runtime, SessionOptions, providers};
+use super::{Runtime, SessionOptions, providers, tensorrt_graph};
 use crate::error::c_text;
 use crate::graph::nodes::{all_nodes, count_ops};
 use crate::graph::{self, ExternalFile, OnnxFile, Rewrite, Rows};
@@ -44,6 +44,7 @@ impl Prepared {
         }
         let mut rows = Rows::follow(&file.model);
         changed |= rows.drop_stale_sizes(&mut file.model);
+        let keeps_deform_conv = tensorrt_graph::standardize(&mut file.model, options)?;
         changed |= graph::claim(&mut file.model)?;
         if options.rewrites() {
             let optimized = graph::optimize(&mut file.model, options.target());
@@ -57,10 +58,10 @@ impl Prepared {
             }
         }
         changed |= graph::replace_lacking(&mut file.model, &|op, inputs, opset| {
-            runtime.lacks_kernel(op, inputs, opset)
+            !(keeps_deform_conv && op == "DeformConv") && runtime.lacks_kernel(op, inputs, opset)
         })?;
-        changed |=
-            graph::add_guards(&mut file.model, options.gpu.is_none().then_some(runtime.minor_version))?;
+        changed |= graph::add_guards(&mut file.model, runtime.minor_version, options.target())?;
+        changed |= tensorrt_graph::finish(&mut file.model, options, runtime.minor_version)?;
         if let Some(gpu) = &options.gpu {
             check_cuda_kernels(&file, &options.name, gpu.stream.device())?;
         }

@@ -49,7 +49,7 @@ fn load(file: Vec<u8>) -> rustops::Result<Vec<Rewrite>> {
     graph::claim(&mut model)?;
     let rewrites = graph::optimize(&mut model, graph::Target::Cpu).rewrites;
     graph::replace_lacking(&mut model, &|_, _, _| true)?;
-    graph::add_guards(&mut model, Some(19))?;
+    graph::add_guards(&mut model, 19, graph::Target::Cpu)?;
     graph::has_static_output_shapes(&model);
 
     assert_eq!(model.graph.output, original.graph.output);

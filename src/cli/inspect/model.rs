@@ -5,14 +5,14 @@ use std::path::Path;
 use rustops::Result;
 use rustops::graph::nodes::{all_nodes, count_ops};
 use rustops::graph::onnx::Node;
-use rustops::graph::{Extent, OnnxFile, Rewrite, Signature, Value};
+use rustops::graph::{Extent, OnnxFile, Rewrite, Signature, Target, Value};
 use rustops::ops::{self, Attributes};
 use rustops::runtime::OpUse;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
 use crate::cli::batching::Batching;
-use crate::cli::engine::Libraries;
+use crate::cli::engine::{Device, Libraries};
 use crate::cli::graphs::{label, opset, qualified, repairs, rewrites};
 use crate::cli::output::{Report, counted, one_line, table};
 
@@ -29,8 +29,10 @@ pub struct Findings {
     custom_ops: Vec<CustomOp>,
     missing_ops: Vec<String>,
     repairs: Vec<Rewritten>,
-    /// On this machine's CPU.
     rewrites: Vec<Rewritten>,
+    /// What the rewrites are for.
+    #[serde(skip)]
+    place: &'static str,
     /// Whatever else stops the model from loading.
     faults: Vec<String>,
 }
@@ -58,7 +60,7 @@ struct Rewritten {
     nodes: Vec<String>,
 }
 
-pub fn inspect(path: &Path, libraries: &Libraries) -> Result<Findings> {
+pub fn inspect(path: &Path, device: Device, libraries: &Libraries) -> Result<Findings> {
     let file = OnnxFile::read(path)?;
     let engine = libraries.engine()?;
     let not_built_in = engine.runtime.missing_ops(&file, &[])?;
@@ -92,6 +94,11 @@ pub fn inspect(path: &Path, libraries: &Libraries) -> Result<Findings> {
     if faults.is_empty() && missing.is_empty() {
         faults.extend(loaded.err().map(|error| error.message));
     }
+    let (target, place) = match device {
+        Device::Cpu => (Target::Cpu, "this CPU"),
+        Device::Cuda => (Target::Cuda, "CUDA"),
+        Device::Tensorrt => (Target::TensorRt, "TensorRT"),
+    };
     Ok(Findings {
         opset: opset(&file.model),
         nodes: nodes.len(),
@@ -104,7 +111,8 @@ pub fn inspect(path: &Path, libraries: &Libraries) -> Result<Findings> {
         missing_ops: missing.iter().map(|op| qualified(&op.domain, &op.name)).collect(),
         faults,
         repairs: repairs(&file).into_iter().map(Rewritten::of).collect(),
-        rewrites: rewrites(file.clone()).into_iter().map(Rewritten::of).collect(),
+        rewrites: rewrites(file.clone(), target).into_iter().map(Rewritten::of).collect(),
+        place,
     })
 }
 
@@ -153,7 +161,7 @@ impl Report for Findings {
         let row =
             |rewrite: &Rewritten| [counted(rewrite.nodes.len(), "node"), rewrite.description.to_owned()];
         table("Repairs", self.repairs.iter().map(row));
-        table("Rewrites for speed on this CPU", self.rewrites.iter().map(row));
+        table(&format!("Rewrites for speed on {}", self.place), self.rewrites.iter().map(row));
         match &self.batching_obstacle {
             None => println!("It can batch."),
             Some(reason) if self.batching == Batching::Singly => {

@@ -7,13 +7,14 @@ mod builder;
 mod divisions;
 mod empty_inputs;
 mod parameters;
+mod placement;
 
 use std::collections::HashMap;
 
 use super::limits::check_expansion;
 use super::nodes::for_each_body;
 use super::onnx::{Model, Node};
-use super::types;
+use super::{Target, types};
 use crate::Result;
 use crate::tensor::DType;
 use builder::Guard;
@@ -28,14 +29,18 @@ struct Risk {
 
 /// Returns whether a node needed a guard. Our nodes must have been claimed.
 ///
-/// `cpu_release` is ORT's minor version, if its CPU kernels run the whole model. Divisions need a guard anyway,
-/// since the other providers leave sums on shapes to the CPU.
-pub fn add_guards(model: &mut Model, cpu_release: Option<u32>) -> Result<bool> {
+/// `release` is ORT's minor version. Divisions need a guard on any target, since sums on shapes stay on the CPU.
+pub fn add_guards(model: &mut Model, release: u32, target: Target) -> Result<bool> {
     // By each node's address, since names repeat from one body to the next.
     let mut risks = HashMap::new();
     types::infer(model, &mut |node, scope| {
-        let risk = divisions::risk(node, scope).or_else(|| parameters::risk(node, scope, cpu_release));
-        let risk = risk.or_else(|| empty_inputs::risk(node, scope, cpu_release?));
+        let risk = divisions::risk(node, scope).or_else(|| {
+            let risk = parameters::risk(node, scope, release)
+                .or_else(|| empty_inputs::risk(node, scope, release))?;
+            let is_safe =
+                target != Target::Cpu && placement::stays_on_gpu(node, scope, model.opset(), release);
+            Some(Risk { is_safe, ..risk })
+        });
         if let Some(own) = risk.filter(|_| node.output.iter().any(|name| !name.is_empty())) {
             let all = risks.entry(&raw const *node).or_insert(own);
             all.is_safe &= own.is_safe;

@@ -51,9 +51,6 @@ const WEAKNESSES: &[Weakness] = &[
     },
 ];
 
-/// A GPU's session leaves these to the CPU's kernels.
-const ONLY_ON_THE_CPU: [&str; 3] = ["Col2Im", "MaxUnpool", "STFT"];
-
 /// Keeps the guards' own arithmetic from overflowing.
 const LARGEST_SIZE: i64 = i32::MAX as i64;
 const MOST_AXES: i64 = 64;
@@ -64,11 +61,8 @@ fn weakness(node: &Node) -> Option<&'static Weakness> {
     found.filter(|_| !node.is("GatherND") || batch_axes(node) > 0)
 }
 
-pub fn risk(node: &Node, scope: &Scope, cpu_release: Option<u32>) -> Option<Risk> {
-    let weakness = weakness(node).filter(|weakness| match cpu_release {
-        Some(release) => weakness.mended.is_none_or(|mended| release < mended),
-        None => ONLY_ON_THE_CPU.contains(&weakness.op),
-    })?;
+pub fn risk(node: &Node, scope: &Scope, release: u32) -> Option<Risk> {
+    let weakness = weakness(node).filter(|weakness| weakness.mended.is_none_or(|mended| release < mended))?;
     // Only STFT also takes i32.
     let dtype = if node.is("STFT") { scope.input(node, weakness.carrier).dtype } else { Some(DType::I64) };
     Some(Risk { dtype, is_safe: false })

@@ -58,6 +58,19 @@ pub fn of(site: &Site, shapes: &[Vec<Axis>], index: usize) -> Option<Content> {
             let values = left.values.iter().zip(&right.values).map(result).collect();
             Content { values, is_float: left.is_float && !matches!(op, "Equal" | "Less" | "Greater") }
         }
+        op @ ("And" | "Or" | "Min" | "Max") => {
+            let operands: Vec<_> =
+                (0..site.inputs.len()).map(|at| repeated(input(at)?, len)).collect::<Option<_>>()?;
+            let result = |at: usize| {
+                let numbers = operands
+                    .iter()
+                    .map(|own| own.values[at].number())
+                    .collect::<Option<Vec<_>>>()?
+                    .into_iter();
+                if matches!(op, "And" | "Min") { numbers.min() } else { numbers.max() }.map(Size::fixed)
+            };
+            like_first((0..len).map(result).collect::<Option<_>>()?)?
+        }
         "Not" => {
             like_first(input(0)?.values.iter().map(|own| calculate("Equal", own, &Size::fixed(0))).collect())?
         }

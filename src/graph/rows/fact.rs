@@ -80,6 +80,20 @@ impl Fact {
         Self { origin: Origin::Shared, shape, content }
     }
 
+    /// Takes from `hint` the rank and the numbers that are not known yet.
+    pub fn complete(&mut self, hint: &[Axis]) {
+        let shape = self.shape.get_or_insert_with(|| hint.to_vec());
+        if shape.len() == hint.len() {
+            let is_news =
+                |own: &Axis, hinted: &Axis| own.size.number().is_none() && hinted.size.number().is_some();
+            shape
+                .iter_mut()
+                .zip(hint)
+                .filter(|(own, hinted)| is_news(own, hinted))
+                .for_each(|(own, hinted)| *own = hinted.clone());
+        }
+    }
+
     pub fn dependence(&self) -> Dependence {
         match self.origin {
             Origin::Shared => Dependence::Nothing,

@@ -75,6 +75,14 @@ pub fn window(site: &Site, weight: Option<usize>) -> Shapes {
         Some(Some([filters, _, kernel @ ..])) if !site.node.is("ConvTranspose") => {
             (filters.clone(), kernel.iter().map_while(|axis| axis.size.number()).collect())
         }
+        Some(Some([_, filters, kernel @ ..])) => {
+            let groups = Size::fixed(site.int("group", 1));
+            let channels = Size::product([&filters.size, &groups])?.into();
+            let side = |(at, axis)| spread(site, at, axis, kernel).unwrap_or(site.some_size(at));
+            return Some(vec![
+                [batch.clone(), channels].into_iter().chain(sides.iter().enumerate().map(side)).collect(),
+            ]);
+        }
         Some(_) => (site.some_size(usize::MAX), Vec::new()),
     };
     let [pads, strides, dilations] = ["pads", "strides", "dilations"].map(|name| site.ints(name));
@@ -100,6 +108,19 @@ pub fn window(site: &Site, weight: Option<usize>) -> Shapes {
         .enumerate()
         .map(|(at, axis)| side(at, &axis.size).map_or(site.some_size(at), Axis::from));
     Some(vec![[batch.clone(), channels].into_iter().chain(sides).collect()])
+}
+
+/// What a ConvTranspose makes of a side whose size is a number, unless it works out its own padding.
+fn spread(site: &Site, at: usize, side: &Axis, kernel: &[Axis]) -> Option<Axis> {
+    (site.ints("output_shape").is_empty() && !site.text("auto_pad").starts_with("SAME")).then_some(())?;
+    let entry = |name, at: usize, default| site.ints(name).get(at).copied().unwrap_or(default);
+    let reach = |count: &Axis, step| count.size.number()?.checked_sub(1)?.checked_mul(step);
+    let gains = [reach(side, entry("strides", at, 1))?, reach(kernel.get(at)?, entry("dilations", at, 1))?];
+    let gained = gains.into_iter().chain([entry("output_padding", at, 0)]).try_fold(1, i64::checked_add)?;
+    let size = [at, at + kernel.len()]
+        .into_iter()
+        .try_fold(gained, |size, at| size.checked_sub(entry("pads", at, 0)))?;
+    (size > 0).then(|| Axis::fixed(size))
 }
 
 pub fn global_pool(site: &Site) -> Shapes {

@@ -11,11 +11,13 @@ mod moves;
 mod reshape;
 mod rules;
 mod site;
+mod sizes;
 mod walk;
 
 use std::collections::HashMap;
 
 use fact::{Axis, Fact, LONGEST, Origin};
+pub use sizes::{Sizes, follow_sizes};
 use walk::{Scope, Walk};
 
 use super::functions::inline;

@@ -166,6 +166,13 @@ pub fn range(site: &Site) -> Shapes {
     let is_count = start.number() == Some(0) && step.is_one() && !site.fact(1)?.content.as_ref()?.is_float;
     // Each row would get another number.
     site.mixes_if(true);
+    if let (Some(start), Some(limit), Some(step @ (..=-1 | 1..))) =
+        (start.number(), limit.number(), step.number())
+    {
+        let [start, limit, step] = [start, limit, step].map(i128::from);
+        let count = (limit - start + step - step.signum()) / step;
+        return Some(vec![vec![Axis::fixed(count.max(0).try_into().ok()?)]]);
+    }
     Some(vec![vec![
         if is_count { limit.clone() } else { Size::derived("range", [start, limit, step]) }.into(),
     ]])

@@ -37,6 +37,8 @@ pub struct Walk {
     pub assumptions: Vec<(Size, String)>,
     /// For each value, the axes that grow with the batch.
     pub batch_axes: HashMap<String, Vec<usize>>,
+    /// Shapes that are believed where the rules give none, and their numbers where the rules give no number.
+    pub hints: HashMap<String, Vec<Axis>>,
     nodes_seen: usize,
 }
 
@@ -48,7 +50,8 @@ impl Walk {
     pub fn body<'a>(&mut self, graph: &'a Graph, scope: &mut Scope<'a, '_>) {
         for node in running_order(&graph.node).into_iter().map(|index| &graph.node[index]) {
             self.nodes_seen += 1;
-            for (name, fact) in node.output.iter().zip(self.node(node, scope)) {
+            for (name, mut fact) in node.output.iter().zip(self.node(node, scope)) {
+                self.hints.get(name).into_iter().for_each(|hint| fact.complete(hint));
                 let axes = fact.shape.iter().flatten().enumerate().filter(|(_, axis)| axis.holds_batch());
                 axes.for_each(|(at, _)| self.batch_axes.entry(name.clone()).or_default().push(at));
                 scope.facts.insert(name, fact);

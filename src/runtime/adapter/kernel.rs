@@ -10,6 +10,7 @@ use crate::cpu::{Cpu, SerialHost};
 use crate::cuda::Gpu;
 use crate::ops::{Attributes, Call, Declaration, Op, Outputs, Tensor};
 use crate::runtime::api::{call, describe, get, signed, status_of};
+use crate::runtime::tensorrt_graph::NO_TF32;
 use crate::tensor::DType;
 use crate::{Error, Result};
 
@@ -21,6 +22,7 @@ struct Kernel {
     provider: Provider,
     /// Which outputs the node names.
     wanted: Vec<bool>,
+    refuses_tf32: bool,
 }
 
 pub unsafe extern "system" fn create(
@@ -91,6 +93,7 @@ impl Kernel {
                 declaration,
                 op,
                 provider,
+                refuses_tf32: attributes::of_kernel(info, NO_TF32).is_some(),
                 wanted: outputs.iter().map(|name| !name.is_empty()).collect(),
             })
         }
@@ -133,7 +136,7 @@ impl Kernel {
         unsafe {
             let mut gpu = Gpu::new(get!(KernelContext_GetGPUComputeStream(context))?, &self.label)?;
             let setting = get!(KernelContext_GetResource(context, RESOURCE_VERSION, USE_TF32));
-            gpu.allows_tf32 = setting.is_ok_and(|setting| !setting.is_null());
+            gpu.allows_tf32 = !self.refuses_tf32 && setting.is_ok_and(|setting| !setting.is_null());
             Ok(gpu)
         }
     }

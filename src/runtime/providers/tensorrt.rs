@@ -9,7 +9,7 @@ use sha2::{Digest, Sha256};
 use super::{Entries, on_device};
 use crate::cuda::device_info;
 use crate::runtime::api::{Owned, call, get};
-use crate::runtime::{Gpu, ProviderOptions, Runtime};
+use crate::runtime::{Gpu, ProviderOptions, Runtime, STANDARD_DEFORM_CONV};
 use crate::{Error, Result};
 
 /// # Safety
@@ -32,6 +32,7 @@ pub unsafe fn append(
         };
         // The first update loads TensorRT, which can then be asked for its version.
         let mut options = on_device(options, gpu);
+        options.remove(STANDARD_DEFORM_CONV);
         update(&options)?;
         separate_caches(&mut options, runtime, gpu, content)?;
         update(&options)?;
@@ -52,6 +53,8 @@ fn separate_caches(
     gpu: &Gpu,
     content: &[&[u8]],
 ) -> Result<()> {
+    // As in ORT, the timing cache goes where the engines do, unless it has a path of its own.
+    let engines = options.get("trt_engine_cache_path").cloned().unwrap_or_default();
     for (cache, holds_weights) in [("engine", true), ("timing", false)] {
         if options.get(&format!("trt_{cache}_cache_enable")).is_none_or(|enabled| enabled != "1") {
             continue;
@@ -63,7 +66,7 @@ fn separate_caches(
             let digest = content.iter().fold(Sha256::new(), Sha256::chain_update).finalize();
             folder += &format!("-{:.32x}", digest);
         }
-        let path = options.entry(format!("trt_{cache}_cache_path")).or_default();
+        let path = options.entry(format!("trt_{cache}_cache_path")).or_insert_with(|| engines.clone());
         let folder = Path::new(path).join(folder);
         std::fs::create_dir_all(&folder)
             .map_err(|error| Error::unavailable(format!("cannot create {}: {error}", folder.display())))?;

@@ -2,9 +2,9 @@
 
 use std::collections::HashSet;
 
-use rustops::graph::onnx::Node;
-use rustops::graph::values::from_host;
-use rustops::tensor::{Element, HostTensor};
+use crate::graph::onnx::Node;
+use crate::graph::values::from_host;
+use crate::tensor::{Element, HostTensor};
 
 pub fn op(name: &str, inputs: &[&str]) -> Node {
     Node::of("", name, inputs, &[])

@@ -2,11 +2,11 @@
 
 use std::collections::HashMap;
 
-use rustops::graph::Extent;
-use rustops::graph::onnx::Node;
-use rustops::ops::Attributes;
-use rustops::tensor::DType;
-use rustops::{Result, bail, ensure};
+use crate::graph::Extent;
+use crate::graph::onnx::Node;
+use crate::ops::Attributes;
+use crate::tensor::DType;
+use crate::{Result, bail, ensure};
 
 use super::builder::{Builder, op};
 

@@ -4,13 +4,12 @@
 
 use std::collections::HashSet;
 
-use rustops::Result;
-use rustops::graph::nodes::{all_nodes, for_each_body};
-use rustops::graph::onnx::{Model, Node, Opset};
-use rustops::ops::{Attribute, Attributes};
+use crate::Result;
+use crate::graph::nodes::{all_nodes, for_each_body, label};
+use crate::graph::onnx::{Model, Node, Opset};
+use crate::ops::{Attribute, Attributes};
 
 use super::builder::{Builder, op};
-use crate::cli::graphs::{is_default_domain, label};
 
 const OLDEST: i64 = 9;
 const CHANGED_BY_11: &str = "Clip Pad Resize Scatter Slice TopK Upsample";
@@ -49,7 +48,7 @@ pub fn raise(model: &mut Model, [from, to]: [i64; 2], taken: &mut HashSet<String
     })?;
     let functions = model.functions.iter_mut().map(|function| &mut function.opset_import);
     for imports in functions.chain([&mut model.opset_import]) {
-        imports.retain(|opset| !is_default_domain(opset.domain()));
+        imports.retain(|opset| !opset.is_standard());
         imports.insert(0, Opset { domain: Some(String::new()), version: Some(to), ..Opset::default() });
     }
     let ir_version = match to {

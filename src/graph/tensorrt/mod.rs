@@ -1,0 +1,14 @@
+//! What ORT's TensorRT provider needs of a graph.
+//!
+//! It cuts the graph at each node that TensorRT lacks, ours among them, and builds an engine for each part.
+//! Every value that crosses a cut is then an engine's input.
+
+mod deform_conv;
+mod dimensions;
+mod profile_text;
+mod profiles;
+
+pub use deform_conv::use_standard_deform_conv;
+pub use dimensions::name_dimensions;
+pub use profile_text::{PROFILE_KEYS, Profiles};
+pub use profiles::{Carried, carry_across_cuts};

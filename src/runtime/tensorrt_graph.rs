@@ -1,0 +1,75 @@
+//! The steps of loading that only a session on TensorRT takes.
+
+use tracing::{info, warn};
+
+use super::{Gpu, ProviderOptions, SessionOptions};
+use crate::Result;
+use crate::graph::DOMAIN;
+use crate::graph::nodes::for_each_body;
+use crate::graph::onnx::Model;
+use crate::graph::tensorrt::{self, PROFILE_KEYS, Profiles};
+
+/// A flag among TensorRT's options that is ours, and does not reach the provider.
+pub const STANDARD_DEFORM_CONV: &str = "standard_deform_conv";
+
+/// An attribute that keeps one of our nodes from using TF32. Our ops otherwise ask their stream, which the
+/// TensorRT provider makes with the CUDA provider's default settings instead of the session's.
+pub(super) const NO_TF32: &str = "rustops_no_tf32";
+
+/// From this release on, the provider swaps the usual and the largest elements of a value that describes a shape.
+const SWAPS_SHAPE_VALUES: u32 = 23;
+
+/// Comes before our nodes are claimed. Returns whether deformable convolutions are left to TensorRT.
+pub(super) fn standardize(model: &mut Model, options: &SessionOptions) -> Result<bool> {
+    let flag = options.gpu.as_ref().and_then(|gpu| gpu.tensorrt.as_ref()?.get(STANDARD_DEFORM_CONV));
+    let is_wanted = flag.is_some_and(|flag| flag == "1");
+    if is_wanted {
+        tensorrt::use_standard_deform_conv(model).map_err(|error| error.within(STANDARD_DEFORM_CONV))?;
+    }
+    Ok(is_wanted)
+}
+
+/// Comes last. Returns whether the session is on TensorRT. `release` is ORT's minor version.
+pub(super) fn finish(model: &mut Model, options: &mut SessionOptions, release: u32) -> Result<bool> {
+    let Some(Gpu { cuda, tensorrt: Some(provider), .. }) = &mut options.gpu else { return Ok(false) };
+    tensorrt::name_dimensions(model);
+    if cuda.get("use_tf32").is_some_and(|flag| matches!(&**flag, "0" | "false" | "False")) {
+        for_each_body(model, &mut |graph| {
+            for node in graph.node.iter_mut().filter(|node| node.domain() == DOMAIN) {
+                *node = std::mem::take(node).with_int(NO_TF32, 1);
+            }
+            Ok(())
+        })?;
+    }
+    extend_profiles(model, provider, &options.name, release)?;
+    Ok(true)
+}
+
+fn extend_profiles(
+    model: &mut Model,
+    provider: &mut ProviderOptions,
+    name: &str,
+    release: u32,
+) -> Result<()> {
+    let lists = PROFILE_KEYS.map(|key| provider.get(key).map_or("", String::as_str));
+    let Some(mut given) = Profiles::parse(lists) else { return Ok(()) };
+    let Some(mut carried) = tensorrt::carry_across_cuts(model, &given)? else { return Ok(()) };
+    // A user who names inner values may have given all that the cuts need.
+    if let Some(gap) = carried.gap.as_ref().filter(|_| !carried.names_inner_values) {
+        warn!(
+            "{name}: the trt_profile shapes are ignored, since they give no range for '{gap}', which may enter an \
+             engine. TensorRT will build its engines for the sizes that it meets"
+        );
+        provider.retain(|key, _| !PROFILE_KEYS.contains(&&**key));
+        return Ok(());
+    }
+    if carried.has_varying_shape_tensor && !carried.names_inner_values && release >= SWAPS_SHAPE_VALUES {
+        info!(
+            "{name}: engines are tuned for trt_profile_max_shapes, since a shape passes from one to another"
+        );
+        given.0.values_mut().flatten().for_each(|[_, usual, most]| usual.clone_from(most));
+        carried = tensorrt::carry_across_cuts(model, &given)?.unwrap_or(carried);
+    }
+    provider.extend(PROFILE_KEYS.map(str::to_owned).into_iter().zip(carried.profiles.lists()));
+    Ok(())
+}
