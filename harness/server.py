@@ -43,6 +43,7 @@ class Server:
         self.repository = models or self.folder / "models"
         self.repository.mkdir(exist_ok=True)
         self.ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
+        self.environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
         self._command = [
             *launcher,
             str(paths.TRITON / "bin/tritonserver"),
@@ -56,9 +57,8 @@ class Server:
         ]
 
     def __enter__(self) -> Self:
-        environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
         with (self.folder / "log").open("w") as log:
-            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=environment)
+            self.process = subprocess.Popen(self._command, stdout=log, stderr=log, env=self.environment)
         self._cleanup.callback(self.process.wait)
         self._cleanup.callback(self.process.kill)
         deadline = time.monotonic() + START_SECONDS
@@ -102,6 +102,12 @@ class Server:
             if time.monotonic() > deadline:
                 raise TimeoutError(f"{name} did not unload")
             time.sleep(0.005)
+
+    def unload_all(self) -> None:
+        """The models go in the background."""
+        for model in self.http.raw.get_model_repository_index():
+            if model.get("state") == "READY":
+                self.http.raw.unload_model(model["name"])
 
     def together(self, calls: Sequence[Callable[[Client], Any]], protocol: str = "grpc") -> list[Any]:
         """Makes the calls at once, each with its own client. One that is refused gives its exception."""

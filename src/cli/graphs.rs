@@ -19,5 +19,5 @@ pub fn repairs(file: &OnnxFile) -> Option<Rewrite> {
 pub fn rewrites(mut file: OnnxFile, target: Target) -> Vec<Rewrite> {
     inline_where_needed(&mut file.model);
     let prepared = claim(&mut file.model).and_then(|_| file.read_external_data());
-    prepared.map(|_| optimize(&mut file.model, target).rewrites).unwrap_or_default()
+    prepared.map(|_| optimize(&mut file.model, target, true).rewrites).unwrap_or_default()
 }

@@ -59,6 +59,9 @@ pub struct SessionOptions {
     /// Where ORT writes a profile, as a prefix of the file's name.
     pub profile: Option<PathBuf>,
     pub gpu: Option<Gpu>,
+    /// Whether runs on repeated shapes become CUDA graphs. It takes a capturable stream, and loading clears it
+    /// for a model that cannot be captured.
+    pub cuda_graphs: bool,
     pub openvino: bool,
 }
 
@@ -74,6 +77,14 @@ impl SessionOptions {
             Some(Gpu { tensorrt: None, .. }) => Target::Cuda,
             Some(_) => Target::TensorRt,
         }
+    }
+
+    /// Whether f32 convolutions and products may round their factors to TF32, and the GPU can.
+    pub fn has_tf32(&self) -> Result<bool> {
+        let Some(gpu) = &self.gpu else { return Ok(false) };
+        let is_off =
+            gpu.cuda.get("use_tf32").is_some_and(|value| value == "0" || value.eq_ignore_ascii_case("false"));
+        Ok(!is_off && crate::cuda::device_info(gpu.stream.device())?.capability >= (8, 0))
     }
 
     /// Whether our passes for speed apply. OpenVINO has its own.

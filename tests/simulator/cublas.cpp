@@ -1,8 +1,10 @@
 // Stands in for the calls that we make to libcublas.
+#include <cstdlib>
 #include <cstring>
 #include <numeric>
 
 #include "machine.h"
+#include "tf32.h"
 
 namespace simulator {
 namespace {
@@ -16,14 +18,6 @@ struct Handle {
     int device;
     Stream* stream;
 };
-
-float to_tf32(float value) {
-    uint32_t bits;
-    memcpy(&bits, &value, 4);
-    bits = value == value ? (bits + 0x1000) & ~0x1fffu : bits;
-    memcpy(&value, &bits, 4);
-    return value;
-}
 
 // A batch of column-major matrices, as they are stored.
 struct Matrices {
@@ -86,6 +80,7 @@ Status cublasGemmStridedBatchedEx(Handle* handle, int transposes_a, int transpos
     if (!a.is_valid() || !b.is_valid() || !c.is_valid() || batch < 1) return INVALID_VALUE;
     bool is_computable = compute == COMPUTE_F32 || (compute == COMPUTE_TF32 && a_type == F32);
     if (a_type != b_type || (c_type != a_type && c_type != F32) || !is_computable || *beta != 0) return NOT_SUPPORTED;
+    if (strcmp(getenv("NVIDIA_TF32_OVERRIDE") ?: "", "0") == 0) compute = COMPUTE_F32;
 
     handle->stream->push([=, scale = *alpha] {
         for (const Matrices& matrices : {a, b, c}) {
