@@ -51,11 +51,12 @@ struct Operand {
 
     template <typename T, int N>
     __device__ Wide<float, N> at(const Place<T, N>& place) const {
-        const T* pixel = values.as<T>() + (place.image * strides[0] + place.row * strides[1] + place.column * strides[2]);
-        if (is_wide) return load_wide<N>(pixel + place.channel);
+        int pixel = place.image * strides[0] + place.row * strides[1] + place.column * strides[2];
+        if (is_wide && values.is_half) return load_wide<N>(values.as<Half>() + pixel + place.channel);
+        if (is_wide) return load_wide<N>(values.as<float>() + pixel + place.channel);
         Wide<float, N> read;
         for (int i = 0; i < N; i++) {
-            read.values[i] = place.channel + i < channels ? to_float(pixel[(place.channel + i) * strides[3]]) : 0;
+            read.values[i] = place.channel + i < channels ? values[pixel + (place.channel + i) * strides[3]] : 0;
         }
         return read;
     }

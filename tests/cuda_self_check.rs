@@ -9,7 +9,7 @@ use rustops::ops::{find, registry, self_check};
 #[test]
 fn every_kernel_matches_the_cpu() {
     let device = stream().device();
-    for declaration in registry() {
+    for declaration in registry().chain(private_registry()) {
         self_check(declaration, device).unwrap();
     }
 }

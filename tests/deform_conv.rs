@@ -9,6 +9,7 @@ use common::{
 };
 use proptest::array::uniform2;
 use proptest::prelude::*;
+use rustops::ops::Attribute;
 use rustops::ops::standalone::Case;
 use rustops::tensor::HostTensor;
 
@@ -132,12 +133,54 @@ impl Layer {
     }
 }
 
+/// The values of an `[n, c, h, w]` tensor as `[n, h, w, c]`.
+fn channels_last<T: Copy>(shape: &[usize], values: &[T]) -> (Vec<usize>, Vec<T>) {
+    let (channels, pixels) = (shape[1], shape[2] * shape[3]);
+    let source =
+        |at: usize| (at / channels / pixels * channels + at % channels) * pixels + at / channels % pixels;
+    (vec![shape[0], shape[2], shape[3], channels], (0..values.len()).map(|at| values[source(at)]).collect())
+}
+
+impl Layer {
+    /// The form that rewriting gives it for a GPU, with the mask's logits after the offsets, and a LeakyRelu.
+    fn check_fused(&self, has_channels_last: bool) {
+        let mut case = self.case();
+        let [offset, logits] = [1, 2].map(|input| case.inputs[input].clone().unwrap());
+        let mask: Vec<f32> =
+            logits.values::<f32>().iter().map(|logit| 1.0 / (1.0 + (-logit).exp())).collect();
+        case.inputs[2] = Some(HostTensor::new(logits.shape(), &mask));
+        let mut expected = self.reference(&case);
+        expected.values.iter_mut().filter(|value| **value < 0.0).for_each(|value| *value *= 0.25);
+
+        let (len, mut shape) = (mask.len() / self.images, logits.shape().to_vec());
+        let images = offset.values::<f32>().chunks(2 * len).zip(logits.values::<f32>().chunks(len));
+        let joined: Vec<_> = images.flat_map(|(offset, logits)| [offset, logits].concat()).collect();
+        shape[1] *= 3;
+        case.inputs[1..3].fill(Some(HostTensor::new(&shape, &joined)));
+        for tensor in case.inputs[if has_channels_last { 0..4 } else { 3..4 }].iter_mut().flatten() {
+            let (shape, values) = channels_last(tensor.shape(), tensor.values::<f32>());
+            *tensor = HostTensor::new(&shape, &values);
+        }
+        if has_channels_last {
+            (expected.shape, expected.values) = channels_last(&expected.shape, &expected.values);
+        }
+        let case = case.attribute("mask", Attribute::Text("logits".into())).float("slope", 0.25);
+        let case = case.int("weight_channels_last", 1).int("channels_last", has_channels_last.into());
+        assert_outputs("FusedDeformConv", &case, &[expected], 2e-5);
+    }
+}
+
 proptest! {
     #![proptest_config(seeded(40))]
 
     #[test]
     fn modulated_matches_the_formula(layer in layers()) {
         layer.check(&layer.case());
+    }
+
+    #[test]
+    fn the_fused_form_matches_the_formula(layer in layers(), has_channels_last in any::<bool>()) {
+        layer.check_fused(has_channels_last);
     }
 
     #[test]
@@ -185,15 +228,22 @@ fn wide_grouped_and_depthwise_layers() {
 fn on_the_simulator_planted_bugs_fail_the_property() {
     for (right, wrong) in [
         ("tap / p.x.kernel", "tap / p.y.kernel"),
-        ("p.mask[field * plane + pixel]", "p.mask[field * plane + pixel + 1]"),
+        ("p.mask.at(image, field, pixel)", "p.mask.at(image, field, pixel + 1)"),
         ("int channels, groups, deform_groups;", "int channels, deform_groups, groups;"),
-        ("Floats input, offset, mask, columns;", "Floats input, mask, offset, columns;"),
+        ("Field offset, mask;", "Field mask, offset;"),
         ("    __syncthreads();\n", ""),
     ] {
         let mut property = rerun("modulated_matches_the_formula").unwrap();
         let failure = plant_bug(&mut property, "deform_conv.cu", right, wrong);
         assert!(failure.contains("MMCVModulatedDeformConv2d on CUDA: "), "{failure}");
     }
+}
+
+#[test]
+fn on_the_simulator_a_mask_that_stays_logits_fails_the_fused_form() {
+    let mut property = rerun("the_fused_form_matches_the_formula").unwrap();
+    let failure = plant_bug(&mut property, "deform_conv.cu", "expf(-mask)", "expf(mask)");
+    assert!(failure.contains("FusedDeformConv on CUDA: "), "{failure}");
 }
 
 #[test]

@@ -90,10 +90,14 @@ fn first_shaping_input(node: &Node) -> Option<usize> {
     if let Some(declaration) = declaration_of(node) {
         // An op leaves a size unknown, whatever it is told of its inputs, only if the data decides it.
         let op = (declaration.build)(&Attributes(&|name| node.get(name))).ok()?;
-        let inputs = Shapes(vec![Some(vec![Dim::Fixed(64); 6]); node.input.len()]);
         let is_known =
             |dims: &Option<Vec<Dim>>| dims.as_ref().is_some_and(|dims| !dims.contains(&Dim::Unknown));
-        return op.output_shapes(&inputs).iter().all(is_known).then_some(usize::MAX);
+        // A dilated kernel fits only in a first input that is larger than it.
+        let is_static = [64, 4096].into_iter().any(|first| {
+            let dims = |input| Some(vec![Dim::Fixed(if input == 0 { first } else { 64 }); 6]);
+            op.output_shapes(&Shapes((0..node.input.len()).map(dims).collect())).iter().all(is_known)
+        });
+        return is_static.then_some(usize::MAX);
     }
     let lists = [(BY_SHAPES, usize::MAX), (BY_LATER_INPUTS, 1), (BY_ALL_INPUTS, 0)];
     lists.into_iter().find(|(ops, _)| ops.split(' ').any(|op| node.is(op))).map(|(_, first)| first)

@@ -48,8 +48,14 @@ const FAMILIES: &[&[Declaration]] = &[
 ];
 
 /// Ops that only our own rewriting writes. No file is searched for them, and no op library has them.
-const PRIVATE: &[&[Declaration]] =
-    &[conv::OPS, channels_last::OPS, deform_conv::FUSED, nms::PRIVATE, roi_align::PRIVATE, deform_attention::PRIVATE];
+const PRIVATE: &[&[Declaration]] = &[
+    conv::OPS,
+    channels_last::OPS,
+    deform_conv::FUSED,
+    nms::PRIVATE,
+    roi_align::PRIVATE,
+    deform_attention::PRIVATE,
+];
 
 pub fn private_registry() -> impl Iterator<Item = &'static Declaration> {
     PRIVATE.iter().copied().flatten()

@@ -11,7 +11,7 @@ use super::Runtime;
 use super::api::call;
 use crate::Result;
 use crate::cpu::available_threads;
-use crate::cuda::Stream;
+use crate::cuda::{Stream, device_info};
 use crate::graph::Target;
 use crate::memory::Place;
 
@@ -35,6 +35,15 @@ pub struct Gpu {
     /// With these, TensorRT takes what it can before CUDA does.
     pub tensorrt: Option<ProviderOptions>,
 }
+
+impl Gpu {
+    pub(super) fn allows_tf32(&self) -> bool {
+        !self.cuda.get("use_tf32").is_some_and(|flag| matches!(&**flag, "0" | "false" | "False"))
+    }
+}
+
+/// Set to `tf32` or `f32`, it gives CPU sessions the graph that a GPU with or without TF32 gets, to check its answers.
+const REHEARSAL: &str = "RUSTOPS_REHEARSE_GPU_PASSES";
 
 #[derive(Clone, Default)]
 pub struct SessionOptions {
@@ -79,12 +88,15 @@ impl SessionOptions {
         }
     }
 
-    /// Whether f32 convolutions and products may round their factors to TF32, and the GPU can.
-    pub fn has_tf32(&self) -> Result<bool> {
-        let Some(gpu) = &self.gpu else { return Ok(false) };
-        let is_off =
-            gpu.cuda.get("use_tf32").is_some_and(|value| value == "0" || value.eq_ignore_ascii_case("false"));
-        Ok(!is_off && crate::cuda::device_info(gpu.stream.device())?.capability >= (8, 0))
+    /// The target that our passes serve, and whether its tensor cores take f32.
+    pub(super) fn passes(&self) -> Result<(Target, bool)> {
+        let Some(gpu) = &self.gpu else {
+            return Ok(match std::env::var(REHEARSAL).as_deref() {
+                Ok(form @ ("tf32" | "f32")) => (Target::Cuda, form == "tf32"),
+                _ => (Target::Cpu, false),
+            });
+        };
+        Ok((self.target(), gpu.allows_tf32() && device_info(gpu.stream.device())?.capability >= (8, 0)))
     }
 
     /// Whether our passes for speed apply. OpenVINO has its own.

@@ -47,7 +47,8 @@ impl Prepared {
         let keeps_deform_conv = tensorrt_graph::standardize(&mut file.model, options)?;
         changed |= graph::claim(&mut file.model)?;
         if options.rewrites() {
-            let optimized = graph::optimize(&mut file.model, options.target(), options.has_tf32()?);
+            let (target, has_tf32) = options.passes()?;
+            let optimized = graph::optimize(&mut file.model, target, has_tf32);
             changed |= !optimized.rewrites.is_empty();
             for Rewrite { description, nodes } in &optimized.rewrites {
                 debug!("{}: {description}, at {} node(s)", options.name, nodes.len());

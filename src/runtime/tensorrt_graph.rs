@@ -31,9 +31,10 @@ pub(super) fn standardize(model: &mut Model, options: &SessionOptions) -> Result
 
 /// Comes last. Returns whether the session is on TensorRT. `release` is ORT's minor version.
 pub(super) fn finish(model: &mut Model, options: &mut SessionOptions, release: u32) -> Result<bool> {
-    let Some(Gpu { cuda, tensorrt: Some(provider), .. }) = &mut options.gpu else { return Ok(false) };
+    let allows_tf32 = options.gpu.as_ref().is_some_and(Gpu::allows_tf32);
+    let Some(Gpu { tensorrt: Some(provider), .. }) = &mut options.gpu else { return Ok(false) };
     tensorrt::name_dimensions(model);
-    if cuda.get("use_tf32").is_some_and(|flag| matches!(&**flag, "0" | "false" | "False")) {
+    if !allows_tf32 {
         for_each_body(model, &mut |graph| {
             for node in graph.node.iter_mut().filter(|node| node.domain() == DOMAIN) {
                 *node = std::mem::take(node).with_int(NO_TF32, 1);

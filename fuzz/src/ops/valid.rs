@@ -17,6 +17,8 @@ pub struct Load {
 pub fn valid_case(op: &str, load: Load, draw: &mut Draw) -> Case {
     let build = match op {
         "PackedConv" | "PackedUpConv" => conv,
+        "ChannelsLastConv" => conv_with_channels_last,
+        _ if op.contains("ChannelsLast") || op == "CombineMaps" => gpu_layer,
         _ if op.contains("DeformConv") => deform_conv,
         "TRTDCNv3" => dcnv3,
         "grid_sampler" => grid_sample,
@@ -104,6 +106,45 @@ fn conv(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
     let residual = [outputs, scale * down.output(), scale * across.output()];
     let [c, h, w] = residual.map(|size| if draw.one_in(6) { 1 } else { size });
     if draw.one_in(2) { case.input(draw.floats(&[images, c, h, w], 1.0)) } else { case }
+}
+
+fn conv_with_channels_last(_: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
+    let (slides @ [down, across], groups) = ([Slide::new(draw), Slide::new(draw)], draw.size(1..=2));
+    let (channels, outputs) = (draw.side(9), groups * draw.side(9));
+    let case = with_slides(
+        Case::default().int("group", groups as i64),
+        ["strides", "dilations", "padding"],
+        slides,
+        draw,
+    )
+    .ints("pads", &slides.map(|slide| slide.padding as i64))
+    .input(draw.floats(&[images, down.input, across.input, groups * channels], 1.0))
+    .input(draw.floats(&[outputs, down.kernel, across.kernel, channels], 1.0))
+    .input(draw.floats(&[outputs], 1.0));
+    let [h, w, c] =
+        [down.output(), across.output(), outputs].map(|size| if draw.one_in(6) { 1 } else { size });
+    if draw.one_in(2) { case.input(draw.floats(&[images, h, w, c], 1.0)) } else { case }
+}
+
+fn gpu_layer(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
+    let shape @ [_, height, width, channels] = [images, draw.side(9), draw.side(9), 4 * draw.side(5)];
+    let case = Case::default().input(draw.floats(&shape, 1.0));
+    match op {
+        "CombineMaps" => {
+            with_flags(case, &["multiplies"], draw).input(draw.floats(&[1, 1, width, channels], 1.0))
+        }
+        "PadChannelsLast" => with_sizes(case, &[("channels", height), ("padded", 16)]),
+        "ChannelsLastConcat" => case.input(draw.floats(&[images, height, width, width], 1.0)),
+        "ChannelsLastPool" => {
+            let case = with_flags(case, &["averages", "count_include_pad"], draw);
+            case.ints("kernel_shape", &[3, 2]).ints("pads", &[1; 4]).ints("strides", &[2, 1])
+        }
+        "ChannelsLastResize" => {
+            let sizes = [images, channels, draw.side(20), draw.side(20)].map(|size| size as i64);
+            case.attribute("mode", text("linear")).input(HostTensor::new(&[4], &sizes))
+        }
+        _ => case,
+    }
 }
 
 fn deform_conv(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {

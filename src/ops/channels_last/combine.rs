@@ -88,11 +88,11 @@ struct Parameters {
 
 impl Combination<Floats> {
     /// # Safety
-    /// The operands and the output have one type, and hold what their strides and the shape reach.
+    /// The operands and the output hold what their strides and the shape reach.
     /// An operand may be the output itself, if it has that shape.
     pub unsafe fn queue(&self, gpu: &Gpu, output: Floats) -> Result<()> {
         let operand = |&Operand { values, strides, channels }: &Operand<Floats>| {
-            let is_aligned = strides[..3].iter().all(|stride| stride.is_multiple_of(vector_len(values)));
+            let is_aligned = strides[..3].iter().all(|stride| stride.is_multiple_of(vector_len(output)));
             let is_wide = is_aligned && strides[3] == 1 && channels >= self.shape[3] && is_wide(values, 0);
             DeviceOperand {
                 values,

@@ -9,6 +9,7 @@ use crate::cpu::epilogue::Activation;
 use crate::cuda::{BLOCK, Floats, Gemm, Gpu, Grid, Matrix, Transpose, View};
 use crate::ops::MAX_ELEMENTS;
 use crate::ops::channels_last::{Combination, Operand};
+use crate::tensor::DType;
 use crate::{Result, ensure};
 
 /// Tensor cores want rows that start on 16 bytes, which is this many halves.
@@ -103,6 +104,8 @@ struct Convolution<'a> {
     /// With its channels last.
     weight: Floats,
     columns: Floats,
+    /// The output, unless it is f16 and would be rounded again after the bias.
+    sums: Floats,
 }
 
 /// # Safety
@@ -141,7 +144,11 @@ pub unsafe fn convolve(gpu: &Gpu, geometry: &Geometry, operands: &Operands) -> R
             weight = gpu.float_workspace(dtype, &[filter.output_channels, depth])?;
             order_weight(gpu, &filter, operands.weight, weight)?;
         }
-        let convolution = Convolution { gpu, geometry, operands, depth, weight, columns };
+        let sums = match dtype == DType::F16 && !operands.bias.address().is_null() {
+            true => gpu.float_workspace(DType::F32, &[images, filter.output_channels, pixels])?,
+            false => operands.output,
+        };
+        let convolution = Convolution { gpu, geometry, operands, depth, weight, columns, sums };
         for images in cut(images, chunk_images) {
             let given = operands.input.skip(images.start * image_len);
             if let Some(copy) = copy {
@@ -226,7 +233,7 @@ impl Convolution<'_> {
     unsafe fn multiply(&self, chunk: &Chunk) -> Result<()> {
         let (Filter { groups, output_channels, .. }, depth) = (self.geometry.filter, self.depth);
         let (rows, plane) = (output_channels / groups, area(self.geometry.output));
-        let output = self.operands.output.skip(chunk.images.start * output_channels * plane);
+        let output = self.sums.skip(chunk.images.start * output_channels * plane);
         if self.operands.layout == Layout::ChannelsLast {
             let gemm = Gemm {
                 batch: groups,
@@ -269,12 +276,12 @@ impl Convolution<'_> {
         })
     }
 
-    /// Adds the bias and applies the activation, in place.
+    /// Adds the bias and applies the activation.
     unsafe fn finish(&self) -> Result<()> {
         let Operands { output, bias, activation, layout, .. } = *self.operands;
         let (Geometry { images, filter, .. }, pixels) = (*self.geometry, area(self.geometry.output));
         let shape = layout.stored([images, filter.output_channels, 1, pixels]);
-        let mut operands = vec![Operand::broadcast(output, shape)];
+        let mut operands = vec![Operand::broadcast(self.sums, shape)];
         if !bias.address().is_null() {
             operands.push(Operand::broadcast(bias, layout.stored([1, filter.output_channels, 1, 1])));
         } else if activation == Activation::NONE {
