@@ -83,6 +83,55 @@ fn workspace_outlasts_the_queued_work_and_no_more() {
     assert_eq!(host, [1, -1, 3]);
 }
 
+/// One node, which works in tables of these lengths. Each must keep its values while the others are written.
+fn use_workspace(stream: &Stream, lengths: &[usize]) {
+    let mut copies: Vec<_> = lengths.iter().map(|&len| vec![0u8; len]).collect();
+    {
+        let gpu = gpu(stream);
+        let tables: Vec<_> = lengths.iter().map(|&len| gpu.workspace::<u8>(&[len]).unwrap()).collect();
+        // SAFETY: each table is as long as its copy, which is not used until the wait.
+        unsafe {
+            for (index, (table, &len)) in tables.iter().zip(lengths).enumerate() {
+                assert_eq!(table.address().addr() % 256, 0);
+                gpu.fill(*table, len, 1 + index as u8).unwrap();
+            }
+            for (table, copy) in tables.iter().zip(&mut copies) {
+                stream.copy(copy.as_mut_ptr(), table.address(), copy.len()).unwrap();
+            }
+        }
+    }
+    stream.synchronize().unwrap();
+    for (index, copy) in copies.iter().enumerate() {
+        assert!(*copy == vec![1 + index as u8; copy.len()], "table {index} of {lengths:?}");
+    }
+}
+
+#[test]
+fn a_lasting_stream_allocates_workspace_only_as_it_grows() {
+    simulator();
+    let stream = Stream::lasting(0).unwrap();
+    let nodes: [&[usize]; 6] = [&[1000, 3], &[1000, 3], &[5], &[1100], &[700, 9000, 1], &[700, 9000, 1]];
+    let is_quiet = nodes.map(|lengths| {
+        simulator().take_activity();
+        use_workspace(&stream, lengths);
+        let activity = simulator().take_activity();
+        activity.allocations + activity.device_waits == 0
+    });
+    assert_eq!(is_quiet, [false, true, true, true, false, true]);
+}
+
+#[test]
+fn a_gpu_with_no_memory_pools_has_workspace() {
+    let Some(mut child) = rerun("a_gpu_with_no_memory_pools_has_workspace") else {
+        let stream = stream_on(0);
+        simulator().take_activity();
+        use_workspace(&stream, &[1000, 3]);
+        return assert_eq!(simulator().take_activity().allocations, 2);
+    };
+    let run = child.env("SIMULATOR_NO_POOLS", "1").output().unwrap();
+    assert!(String::from_utf8_lossy(&run.stdout).contains("1 passed"), "{run:?}");
+}
+
 #[test]
 fn an_empty_grid_is_not_launched() {
     let stream = stream_on(0);

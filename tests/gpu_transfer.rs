@@ -5,7 +5,7 @@ mod common;
 use std::sync::Arc;
 
 use common::simulator::simulator;
-use rustops::backend::transfer::{Mover, Staging};
+use rustops::backend::transfer::{Mover, Pinning, Staging};
 use rustops::cuda::{Buffer, Stream};
 use rustops::memory::{Place, Region};
 
@@ -18,13 +18,16 @@ enum Memory {
 
 const MEMORIES: [Memory; 4] = [Memory::Pageable, Memory::Pinned, Memory::Gpu(0), Memory::Gpu(1)];
 const INSTANCES: [Place; 3] = [Place::Host, Place::Gpu(0), Place::Gpu(1)];
+/// The pinned ring's slot, and all of it.
+const SLOT: usize = 2 << 20;
+const RING: usize = 8 * SLOT;
 
 /// Memory that holds `bytes` for good, `skew` bytes past an aligned address.
 fn region(memory: Memory, bytes: &[u8], skew: usize) -> Region {
     let len = bytes.len();
     let stream = Stream::new(if let Memory::Gpu(device) = memory { device } else { 0 }).unwrap();
     let (start, place) = match memory {
-        Memory::Pageable => (vec![0u64; len + skew].leak().as_mut_ptr().cast(), Place::Host),
+        Memory::Pageable => (vec![0u64; (len + skew).div_ceil(8)].leak().as_mut_ptr().cast(), Place::Host),
         Memory::Pinned => (simulator().pinned(&stream, len + skew).as_mut_ptr(), Place::Host),
         Memory::Gpu(device) => {
             (Box::leak(Box::new(Buffer::new(&stream, len + skew).unwrap())).address(), Place::Gpu(device))
@@ -47,12 +50,13 @@ fn contents(region: Region) -> Vec<u8> {
 }
 
 fn mover(instance: Place) -> Mover {
+    mover_with(instance, Pinning { inputs: true, outputs: true })
+}
+
+fn mover_with(instance: Place, pinning: Pinning) -> Mover {
     simulator();
-    Mover::new(if let Place::Gpu(device) = instance {
-        Some(Arc::new(Stream::new(device).unwrap()))
-    } else {
-        None
-    })
+    let stream = if let Place::Gpu(device) = instance { Some(Stream::new(device).unwrap()) } else { None };
+    Mover::new(stream.map(Arc::new), pinning)
 }
 
 #[test]
@@ -137,4 +141,77 @@ fn staging_only_grows() {
         simulator().take_activity().allocations
     });
     assert_eq!(allocations, [1, 0, 0, 1, 0]);
+}
+
+/// No two slots' worth of it are alike.
+fn pattern(len: usize) -> Vec<u8> {
+    let mut bytes = (0..65521u32).map(|at| (at ^ at >> 8) as u8).collect::<Vec<_>>().repeat(len / 65521 + 1);
+    bytes.truncate(len);
+    bytes
+}
+
+fn writable(bytes: &mut [u8]) -> Region {
+    Region { address: bytes.as_mut_ptr(), len: bytes.len(), place: Place::Host }
+}
+
+/// Sends pageable pieces of these lengths to the GPU, and fetches them in the opposite order.
+fn assert_round_trip(mover: &mut Mover, lengths: &[usize]) {
+    let (data, mut staging) = (pattern(lengths.iter().sum()), Staging::default());
+    let ranges = lengths.iter().scan(0, |end, len| Some((std::mem::replace(end, *end + len), *len)));
+    let (mut sent, mut fetched) = (data.clone(), vec![0; data.len()]);
+    let (source, target) = (Region::of(&sent), writable(&mut fetched));
+    // SAFETY: a pageable source is done with at once, and the rest lives until the wait.
+    unsafe {
+        let pieces = ranges.clone().map(|(start, len)| source.part(start, len));
+        let batch = mover.stage(pieces, Place::Gpu(0), &mut staging).unwrap();
+        sent.as_mut_ptr().write_bytes(0, sent.len());
+        for (start, len) in ranges.collect::<Vec<_>>().into_iter().rev() {
+            mover.copy(target.part(start, len), batch.part(start, len)).unwrap();
+        }
+    }
+    mover.wait().unwrap();
+    assert!(fetched == data, "pieces of {lengths:?}");
+}
+
+#[test]
+fn pageable_tensors_of_any_size_survive_the_pinned_ring() {
+    let mut mover = mover(Place::Gpu(0));
+    for len in [0, 1, SLOT - 1, SLOT, SLOT + 1, RING - 1, RING, RING + 1, 2 * RING + SLOT / 2 + 3] {
+        assert_round_trip(&mut mover, &[len]);
+    }
+    assert_round_trip(&mut mover, &[SLOT - 1, 0, 2, SLOT - 1, 255, RING, 257, 0]);
+    assert_round_trip(&mut mover, &[SLOT / 2 + 1; 20]);
+}
+
+#[test]
+fn either_direction_can_go_without_pinned_memory() {
+    for (inputs, outputs) in [(false, false), (false, true), (true, false)] {
+        let mut mover = mover_with(Place::Gpu(0), Pinning { inputs, outputs });
+        simulator().take_activity();
+        assert_round_trip(&mut mover, &[3 * SLOT]);
+        let copies = |is_pinned| if is_pinned { 3 } else { 1 };
+        assert_eq!(simulator().take_activity().copies, copies(inputs) + copies(outputs));
+    }
+}
+
+#[test]
+fn many_small_pieces_take_one_copy_for_each_slot() {
+    let (mut mover, mut staging, data) = (mover(Place::Gpu(0)), Staging::default(), pattern(SLOT + 5000));
+    simulator().take_activity();
+    // SAFETY: the pieces are pageable.
+    let batch = unsafe { mover.stage(data.chunks(4001).map(Region::of), Place::Gpu(0), &mut staging) };
+    mover.wait().unwrap();
+    let activity = simulator().take_activity();
+    assert_eq!((activity.copies, activity.stream_waits), (2, 1));
+    assert!(contents(batch.unwrap()) == data);
+}
+
+#[test]
+fn the_responses_of_a_batch_that_was_cut_short_are_left_alone() {
+    let (mut mover, mut response) = (mover(Place::Gpu(0)), [0; 4]);
+    // SAFETY: both outlive the mover's waits.
+    unsafe { mover.copy(writable(&mut response), region(Memory::Gpu(0), &[7; 4], 0)).unwrap() };
+    mover.recover();
+    assert_round_trip(&mut mover, &[100]);
+    assert_eq!(response, [0; 4]);
 }

@@ -17,6 +17,7 @@ const MOST_FUTILE_RUNS: u32 = 3;
 impl InstanceState {
     pub fn execute(&mut self, instance: Instance, requests: Vec<Request>) {
         let mut started = now();
+        self.mover.recover();
         if self.warm_ups_left > 0 {
             // The instance ran these samples as it loaded.
             self.warm_ups_left -= 1;

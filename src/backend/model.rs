@@ -6,12 +6,12 @@ use std::sync::{Arc, Weak};
 use parking_lot::{Mutex, Once};
 
 use super::config::Config;
-use super::parameters::{CONV_SEARCH, Parameters};
+use super::parameters::Parameters;
 use super::{BackendState, accelerators, auto_complete};
 use crate::Result;
 use crate::cuda::{Stream, device_info};
 use crate::graph::{OnnxFile, Rows, Signature};
-use crate::runtime::{SHRINKAGE, Session, SessionOptions};
+use crate::runtime::{SHRINKAGE, Session, SessionOptions, search_briefly};
 use crate::triton::Model;
 
 pub struct ModelState {
@@ -60,9 +60,8 @@ impl ModelState {
         if !state.config.has_fixed_shapes() {
             state.parameters.session.memory_pattern.get_or_insert(false);
         }
-        // Its Conv keeps the plan of only the last shape.
         if !state.config.has_fixed_shapes() || state.config.max_batch_size > 1 {
-            state.parameters.cuda.entry(CONV_SEARCH.to_owned()).or_insert_with(|| "HEURISTIC".to_owned());
+            search_briefly(&mut state.parameters.cuda);
         }
         Ok(state)
     }

@@ -4,10 +4,9 @@ use std::time::Duration;
 
 use super::config::Config;
 use super::settings::Settings;
-use crate::runtime::{Optimization, ProviderOptions, SHRINKAGE, SessionOptions};
+use crate::runtime::{CONV_SEARCH, Optimization, ProviderOptions, SHRINKAGE, SessionOptions};
 use crate::{Result, ensure};
 
-pub const CONV_SEARCH: &str = "cudnn_conv_algo_search";
 const DEVICE_INITIALIZERS: &str = "session.use_device_allocator_for_initializers";
 
 pub struct Parameters {

@@ -135,9 +135,9 @@ impl InstanceState {
         });
         held.outputs.push(outputs?);
         let outputs = &held.outputs[0];
-        if (!has_static_shapes && jobs.len() > 1) || scatters.iter().any(|scatter| scatter.fetch.is_state) {
-            // A kernel's fault shows only at the wait. By then a state could have been overwritten, or the jobs
-            // could need other shapes, when run singly, than their responses already have.
+        if jobs.len() > 1 || scatters.iter().any(|scatter| scatter.fetch.is_state) {
+            // A kernel's fault shows only at the wait. By then a state, or an input that shares its output's
+            // memory, could have been overwritten. And when run singly, the jobs could need other shapes.
             mover.wait()?;
         }
         timing.computed = now();

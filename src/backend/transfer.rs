@@ -38,13 +38,11 @@ impl Lane {
     unsafe fn copy(&mut self, to: Region, from: Region) -> Result<()> {
         // SAFETY: as the caller promises.
         unsafe {
-            if self.pinning.inputs
-                && let Some(relay) = self.relay_for(from)?
-            {
-                return relay.upload(to.address, from.address, to.len);
+            if self.upload(to, [from].into_iter())? {
+                return Ok(());
             }
             if self.pinning.outputs
-                && let Some(relay) = self.relay_for(to)?
+                && let Some(relay) = self.relay_for([to].into_iter())?
             {
                 return relay.download(to.address, from.address, to.len);
             }
@@ -52,9 +50,29 @@ impl Lane {
         }
     }
 
-    fn relay_for(&mut self, region: Region) -> Result<Option<&mut Relay>> {
-        if region.place != Place::Host || !Relay::is_pageable(&self.stream, region.address)? {
-            return Ok(None);
+    /// Copies the pieces end to end by way of the relay, or returns `false` if they have no use for it.
+    ///
+    /// # Safety
+    /// As for [`Mover::copy`].
+    unsafe fn upload(&mut self, to: Region, pieces: impl Iterator<Item = Region> + Clone) -> Result<bool> {
+        let pieces = pieces.filter(|piece| piece.len > 0);
+        if !self.pinning.inputs || to.len == 0 {
+            return Ok(false);
+        }
+        let Some(relay) = self.relay_for(pieces.clone())? else { return Ok(false) };
+        // SAFETY: as the caller promises, and the pieces are on the host.
+        unsafe {
+            let bytes = |piece: Region| std::slice::from_raw_parts(piece.address.cast_const(), piece.len);
+            relay.upload(to.address, &pieces.map(bytes).collect::<Vec<_>>()).map(|()| true)
+        }
+    }
+
+    /// The relay, if all the regions are pageable.
+    fn relay_for(&mut self, regions: impl Iterator<Item = Region>) -> Result<Option<&mut Relay>> {
+        for region in regions {
+            if region.place != Place::Host || !Relay::is_pageable(&self.stream, region.address)? {
+                return Ok(None);
+            }
         }
         if self.relay.is_none() {
             match Relay::new(self.stream.clone()) {
@@ -154,6 +172,14 @@ impl Mover {
             Place::Host => staging.on_host(len)?,
             Place::Gpu(device) => staging.on_gpu(&self.lane(device)?.stream, len)?,
         };
+        if let Place::Gpu(device) = place {
+            self.is_pending = true;
+            // An HTTP body comes in many small pieces, and a call for each would take longer than its copy.
+            // SAFETY: as the caller promises.
+            if unsafe { self.lane(device)?.upload(staged, pieces.clone())? } {
+                return Ok(staged);
+            }
+        }
         let mut start = 0;
         for piece in pieces {
             // SAFETY: as the caller promises.
@@ -161,6 +187,12 @@ impl Mover {
             start += piece.len;
         }
         Ok(staged)
+    }
+
+    /// Ends a batch that a panic has cut short, if there is one. Its responses have gone, so they get no more bytes.
+    pub fn recover(&mut self) {
+        self.lanes.iter_mut().filter_map(|lane| lane.relay.as_mut()).for_each(Relay::abandon);
+        let _ = self.wait();
     }
 
     /// Waits for our streams, never for a device. Also returns what their kernels found wrong.

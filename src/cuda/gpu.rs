@@ -13,9 +13,10 @@ use super::driver::call;
 use super::faults::{Faults, Message};
 use super::graph::pageable_copy;
 use super::modules::Kernel;
+use super::route::{Visit, Waypoint};
 use super::stream::{StreamState, queue_copy};
 use super::workspace::Workspace;
-use super::{Fault, Floats, Gemm, Pointer, View, late_faults};
+use super::{Fault, Floats, Gemm, Pointer, View};
 use crate::tensor::{DType, element_count};
 use crate::{Error, Result, ensure};
 
@@ -50,6 +51,7 @@ pub struct Gpu<'a> {
     /// Present if the stream is a [`Stream`](super::Stream), whose owner collects the faults.
     pub(super) ours: Option<Arc<StreamState>>,
     faults: RefCell<Faults>,
+    visit: RefCell<Option<Visit>>,
     workspace: RefCell<Option<Workspace>>,
 }
 
@@ -64,8 +66,8 @@ impl<'a> Gpu<'a> {
             // SAFETY: as the caller promises.
             None => unsafe { Device::of_stream(stream) }?,
         };
-        let (faults, workspace) = Default::default();
-        Ok(Self { allows_tf32: false, label, device, stream, ours, faults, workspace })
+        let (faults, visit, workspace) = Default::default();
+        Ok(Self { allows_tf32: false, label, device, stream, ours, faults, visit, workspace })
     }
 
     /// The size of the L2 cache.
@@ -184,23 +186,42 @@ impl<'a> Gpu<'a> {
 
     /// Lets a kernel fail the request. `message` is given the value that the kernel raised.
     pub fn fault(&self, message: impl Fn(i64) -> String + Send + 'static) -> Result<Fault> {
-        if self.ours.is_none() && !late_faults::is_on() {
-            return self.faults.borrow_mut().add(Box::new(message));
+        if let Some(visit) = &*self.visit.borrow() {
+            return visit.add(self.labelled(message));
         }
-        let label = self.label.to_owned();
-        let message: Message = Box::new(move |value| Error::invalid(message(value)).within(&label).message);
-        let Some(state) = &self.ours else { return late_faults::add(message) };
+        let Some(state) = &self.ours else { return self.faults.borrow_mut().add(Box::new(message)) };
         match &mut *state.recording.lock() {
-            Some(recording) => recording.faults.add(message),
-            None => state.faults.lock().add(message),
+            Some(recording) => recording.faults.add(self.labelled(message)),
+            None => state.faults.lock().add(self.labelled(message)),
         }
     }
 
-    /// Ends the run. On another program's stream nobody collects faults later, so this waits for them, unless
-    /// [told not to](super::stop_waiting_for_faults).
-    pub fn finish(&self) -> Result<()> {
+    fn labelled(&self, message: impl Fn(i64) -> String + Send + 'static) -> Message {
+        let label = self.label.to_owned();
+        Box::new(move |value| Error::invalid(message(value)).within(&label).message)
+    }
+
+    /// Lets a later node of the session wait for this one's faults, if the stream is another program's.
+    pub fn pass(&mut self, waypoint: &Waypoint) -> Result<()> {
         if self.ours.is_none() {
-            late_faults::log_late_fault();
+            self.visit = waypoint.visit(self.stream, || self.wait())?.into();
+        }
+        Ok(())
+    }
+
+    /// Ends the run. On another program's stream no owner collects faults, so this may wait for them.
+    pub fn finish(&self) -> Result<()> {
+        self.end(false)
+    }
+
+    /// The same for a node that has failed, and so ends its session's run.
+    pub fn abandon(&self) -> Result<()> {
+        self.end(true)
+    }
+
+    fn end(&self, has_failed: bool) -> Result<()> {
+        if let Some(visit) = self.visit.take() {
+            return visit.end(has_failed, || self.wait());
         }
         let mut faults = self.faults.borrow_mut();
         if faults.is_empty() { Ok(()) } else { self.wait().and(faults.take()) }
@@ -215,8 +236,6 @@ impl<'a> Gpu<'a> {
 impl Drop for Gpu<'_> {
     fn drop(&mut self) {
         // After a panic, a kernel may still be about to write a report that is about to be reused.
-        if !self.faults.get_mut().is_empty() {
-            let _ = self.finish();
-        }
+        let _ = self.abandon();
     }
 }

@@ -143,6 +143,7 @@ impl Captured {
         unsafe {
             let mut count = 0;
             call!(cuGraphGetNodes(self.0, ptr::null_mut(), &mut count))?;
+            // Then ORT moves inputs and outputs outside the stream, where a capture cannot see it.
             if count == 0 {
                 return Err(Error::invalid("nothing runs on the GPU"));
             }

@@ -77,18 +77,26 @@ impl Relay {
         Ok(memory_at(address)? == Memory::Pageable)
     }
 
-    /// Queues a copy from the host, whose memory is done with when this returns.
+    /// Queues a copy of the pieces, end to end. However many they are, it takes one call for each slot.
     ///
     /// # Safety
-    /// As for [`Stream::copy`].
-    pub unsafe fn upload(&mut self, to: *mut u8, from: *const u8, bytes: usize) -> Result<()> {
-        for (start, len) in chunks(bytes) {
-            // SAFETY: as the caller promises, and nothing else uses this part of the slot.
-            unsafe {
-                let pinned = self.reserve(len)?;
-                ptr::copy_nonoverlapping(from.add(start), pinned, len);
-                self.stream.copy(to.wrapping_add(start), pinned, len)?;
+    /// `to` is as [`Stream::copy`] needs it, for all of their bytes.
+    pub unsafe fn upload(&mut self, to: *mut u8, pieces: &[&[u8]]) -> Result<()> {
+        let (mut later, mut piece) = (pieces.iter(), &[][..]);
+        for (start, len) in chunks(pieces.iter().map(|piece| piece.len()).sum()) {
+            let (pinned, mut filled) = (self.reserve(len)?, 0);
+            while filled < len {
+                if piece.is_empty() {
+                    piece = later.next().expect("the pieces add up to the chunks");
+                }
+                let part;
+                (part, piece) = piece.split_at(piece.len().min(len - filled));
+                // SAFETY: nothing else uses this part of the slot.
+                unsafe { ptr::copy_nonoverlapping(part.as_ptr(), pinned.add(filled), part.len()) };
+                filled += part.len();
             }
+            // SAFETY: as the caller promises.
+            unsafe { self.stream.copy(to.wrapping_add(start), pinned, len)? };
         }
         Ok(())
     }
@@ -108,6 +116,11 @@ impl Relay {
             }
         }
         Ok(())
+    }
+
+    /// Forgets the downloads that have not been completed, whose targets may have gone.
+    pub fn abandon(&mut self) {
+        self.slots.iter_mut().for_each(|slot| slot.deliveries.clear());
     }
 
     fn reserve(&mut self, len: usize) -> Result<*mut u8> {

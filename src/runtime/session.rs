@@ -9,7 +9,7 @@ use tracing::{info, warn};
 
 use super::missing_ops::OpUse;
 use super::prepared::Prepared;
-use super::{Runtime, SessionOptions, replay};
+use super::{Runtime, SessionOptions, replay, search_briefly};
 use crate::cuda::hold_off_captures;
 use crate::graph::{self, Extent, OnnxFile, Rows, Signature};
 use crate::memory::room;
@@ -44,8 +44,13 @@ impl Session {
         let has_static_shapes = graph::has_static_output_shapes(&model.file.model);
         // Otherwise each run would reserve the first run's sizes, and then take its own as well.
         options.memory_pattern.get_or_insert(has_static_shapes);
-        let mut obstacle =
-            options.cuda_graphs.then(|| replay::obstacle(&model.file.model, &signature, &options)).flatten();
+        if let Some(gpu) = options.gpu.as_mut().filter(|_| !has_static_shapes) {
+            search_briefly(&mut gpu.cuda);
+        }
+        let mut obstacle = options
+            .cuda_graphs
+            .then(|| replay::obstacle(runtime, &model.file.model, &signature, &options))
+            .flatten();
         options.cuda_graphs &= obstacle.is_none();
         let mut inner = model.commit(runtime, &options);
         // The stock backend may have made the process's environment first, without shared pools.

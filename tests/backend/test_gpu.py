@@ -9,27 +9,15 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
 from harness import cuda_memory, paths, recorded, repository, sampling
-from harness.gpu_stack import REAL_GPU
-from harness.gpu_trace import ONE_GPU, measure
+from harness.gpu_stack import SimulatedServer
+from harness.gpu_trace import GRAPHS, ONE_GPU, measure
 from harness.graphs import parse
+from harness.picking import ONE_INSTANCE, PICKER, WIDTH, on_the_simulator, picked, picking
 from harness.repository import full_batches, parameters, port
 from harness.server import Server
 
 pytestmark = pytest.mark.gpu
-on_the_simulator = pytest.mark.skipif(
-    REAL_GPU is not None, reason="needs the simulator's trace or its two GPUs"
-)
 
-WIDTH = 600
-# A GpuServer moves this to its last GPU.
-ONE_INSTANCE = "instance_group { count: 1 kind: KIND_CPU }\n"
-OPSETS = '"" : 16, "mmdeploy" : 1'
-# Each output row depends on all of its input row, so that one written over the other too early shows.
-PICKER = parse(
-    f"(float[n,{WIDTH}] x, int64[n,{WIDTH}] index) => (float[n,{WIDTH}] y)"
-    " { y = mmdeploy.GatherTopk(x, index) }",
-    OPSETS,
-)
 RECORDINGS = recorded.load(paths.ORACLES / "detection.npz") | recorded.load(paths.ORACLES / "tensor.npz")
 SAMPLINGS = sampling.recorded_nodes()
 
@@ -37,15 +25,6 @@ SAMPLINGS = sampling.recorded_nodes()
 @pytest.fixture
 def server(gpu_server):
     return gpu_server
-
-
-def picking(seed, rows=1):
-    rng = np.random.default_rng(seed)
-    return {"x": rng.random((rows, WIDTH), np.float32), "index": rng.integers(WIDTH, size=(rows, WIDTH))}
-
-
-def picked(inputs):
-    return np.take_along_axis(inputs["x"], inputs["index"], 1)
 
 
 def assert_serves(server, name, model, inputs, expected, tolerance):
@@ -168,6 +147,17 @@ def test_one_batch_from_the_host_and_from_each_gpu(each_gpu_server, name, stacki
             assert_array_equal(answer, picked(request))
 
 
+def test_a_neighbours_fault_spares_an_input_that_shares_its_outputs_memory(server, name):
+    server.load(name, PICKER, full_batches(2))
+    good, bad = picking(0), picking(1)
+    bad["index"][0, 5] = WIDTH
+    with cuda_memory.registered(server.http, name, server.gpus[-1], 32768) as region:
+        in_place = partial(infer_in_region, name=name, region=region, inputs=good, source=0, target=0)
+        answer, refusal = server.together([in_place, lambda client: client.infer(name, bad)])
+    assert "out of range" in refusal.message()
+    assert_array_equal(answer, picked(good))
+
+
 def test_an_ensemble_hands_tensors_from_gpu_to_gpu(server, client, name):
     steps = ""
     for gpu, source, result in [(server.gpus[0], "x", "between"), (server.gpus[-1], "between", "y")]:
@@ -231,3 +221,71 @@ def test_pinned_memory_does_not_grow(each_gpu_server, name):
     steady = measure(each_gpu_server, name, inputs)
     assert steady.request.operations.count("copy pinned to device") >= joins
     assert steady.pinned_growth == 0
+
+
+def test_tensors_larger_than_the_pinned_ring(server, client, name):
+    server.load(name, parse("(uint8[n] x) => (uint8[n] y) { y = Identity(x) }"), parameters(batching="off"))
+    for size in [(2 << 20) - 1, (2 << 20) + 1, (35 << 20) + 3, 1]:
+        x = np.random.default_rng(size).integers(256, size=size, dtype=np.uint8)
+        assert np.array_equal(client.infer(name, {"x": x})["y"], x)
+
+
+@on_the_simulator
+@pytest.mark.parametrize("off", ["", "input", "output"])
+def test_inputs_and_outputs_go_through_pinned_memory_unless_told_not_to(server, name, off):
+    switch = f"optimization {{ {off}_pinned_memory {{ enable: false }} }}" if off else ""
+    server.load(name, PICKER, ONE_INSTANCE + switch)
+    server.take_trace()
+    assert_array_equal(server.http.infer(name, picking(0))["y"], picked(picking(0)))
+    source, target = ("pageable" if side == off else "pinned" for side in ("input", "output"))
+    copies = {event for event in server.take_trace().operations if event.startswith("copy")}
+    assert copies == {f"copy {source} to device", f"copy device to {target}"}
+
+
+@on_the_simulator
+def test_a_sliced_gpu_serves_without_memory_pools(name):
+    """The self-check at load, and each run, need workspace."""
+    model = parse(
+        "(float[1,1,1,2] x, float[1,2,1,2] offset) => (float[1,1,1,2] y)"
+        " { y = mmcv.MMCVDeformConv2d(x, offset, weight) }",
+        '"" : 16, "mmcv" : 1',
+        weight=np.full((1, 1, 1, 1), 2, np.float32),
+    )
+    half_a_pixel_right = np.float32([[[[0, 0]], [[0.5, 0.5]]]])
+    sliced = SimulatedServer()
+    sliced.environment["SIMULATOR_NO_POOLS"] = "1"
+    with sliced:
+        for suffix, config in [("plain", ""), ("graphs", GRAPHS)]:
+            loaded = sliced.load(f"{name}_{suffix}", model, ONE_GPU + config)
+            for left in range(5):
+                sliced.take_trace()
+                inputs = {"x": np.float32([[[[left, 8]]]]), "offset": half_a_pixel_right}
+                assert_array_equal(sliced.http.infer(loaded, inputs)["y"], [[[[left + 8, 8]]]])
+            assert "wait cuMemFree_v2" not in sliced.take_trace().waits
+
+
+# cudnnBackendHeurMode_t, for ONNX Runtime's HEURISTIC and EXHAUSTIVE.
+BRIEF, THOROUGH = "search 3", "search 1"
+
+
+@on_the_simulator
+@pytest.mark.parametrize(
+    ("dims", "last", "config", "search"),
+    [
+        ("1,1,4,4", "Relu(c)", "", THOROUGH),
+        ("1,1,h,w", "Relu(c)", "", BRIEF),
+        ("n,1,4,4", "Relu(c)", "", BRIEF),
+        ("1,1,4,4", "Compress<axis=0>(c, keep)", "", BRIEF),
+        ("1,1,h,w", "Relu(c)", parameters(cudnn_conv_algo_search=0), THOROUGH),
+    ],
+    ids=["fixed", "sizes", "batches", "data", "asked_for"],
+)
+def test_cudnn_searches_thoroughly_only_where_sizes_are_fixed(
+    each_gpu_server, name, dims, last, config, search
+):
+    ports = f"(float[{dims}] x) => (float[{dims}] y)"
+    model = parse(f"{ports} {{ c = Conv(x, k) y = {last} }}", k=np.ones((1, 1, 1, 1), "f4"), keep=[True])
+    each_gpu_server.load(name, model, ONE_GPU + config + parameters(rewriting="off"))
+    with each_gpu_server.only_counting():
+        each_gpu_server.http.infer(name, {"x": np.ones((1, 1, 4, 4), np.float32)})
+    assert {event for event in each_gpu_server.take_trace().events if event.startswith("search")} == {search}

@@ -150,7 +150,9 @@ FOLLOWED = {
     "pre_activation": lambda net, y: net.op("Relu", net.batch_norm(net.op("Tanh", y))),
     "prelu": lambda net, y: net.op("PRelu", y, net.random(WIDTH, 1, 1)),
     "constant_row": lambda net, y: net.op("Sub", y, net.random(24)),
-    "slice": lambda net, y: net.op("Slice", y, ints(net, 1, 2), ints(net, 7, 9), ints(net, 1, -1), channels=6),
+    "slice": lambda net, y: net.op(
+        "Slice", y, ints(net, 1, 2), ints(net, 7, 9), ints(net, 1, -1), channels=6
+    ),
     "rows_joined": lambda net, y: net.op("Concat", y, y, axis=2),
     "split_and_joined": split_and_joined,
     "doubled_with_a_residual": doubled_with_a_residual,
@@ -192,7 +194,9 @@ def deformable(is_standard):
     net = Network(WIDTH)
     x = net.op("Relu", net.conv("x", WIDTH))
     both = net.conv(x, 27)
-    offset, logits = (net.op("Slice", both, ints(net, a), ints(net, b), ints(net, 1)) for a, b in [(0, 18), (18, 27)])
+    offset, logits = (
+        net.op("Slice", both, ints(net, a), ints(net, b), ints(net, 1)) for a, b in [(0, 18), (18, 27)]
+    )
     mask, weight = net.op("Sigmoid", logits), net.random(WIDTH, WIDTH, 3, 3, scale=0.1)
     if is_standard:
         y = net.op("DeformConv", x, weight, offset, "", mask, pads=[1] * 4)

@@ -12,9 +12,9 @@ use tracing::{debug, warn};
 
 pub use self::host_copy::replace_host_copies;
 pub use self::shapes::Replays;
-use self::shapes::{Key, Replay};
+use self::shapes::{Key, Replay, Verdict};
 use super::runner::run_options;
-use super::{Destination, Runner, SHRINKAGE, SessionOptions, Value};
+use super::{Destination, Runner, Runtime, SHRINKAGE, SessionOptions, Value};
 use crate::Result;
 use crate::cuda::Graph;
 use crate::graph::onnx::Model;
@@ -22,16 +22,20 @@ use crate::graph::{Signature, replay_obstacle};
 use crate::memory::Place;
 use crate::tensor::DType;
 
-/// Another thread can spoil a capture, so one failure proves nothing.
-const MOST_FAILED_CAPTURES: u32 = 3;
-
 /// Why the model gets no graphs, as far as that shows before it runs.
-pub fn obstacle(model: &Model, signature: &Signature, options: &SessionOptions) -> Option<String> {
+pub fn obstacle(
+    runtime: &Runtime,
+    model: &Model,
+    signature: &Signature,
+    options: &SessionOptions,
+) -> Option<String> {
     let gpu = options.gpu.as_ref()?;
     let mut tensors = signature.inputs.iter().chain(&signature.outputs);
     let shrinks = options.run_entries.iter().any(|(key, arenas)| key == SHRINKAGE && arenas.contains("gpu"));
     let has_own_graphs = gpu.cuda.get("enable_cuda_graph").is_some_and(|value| value != "0");
     let reasons = [
+        // Its fused Conv frees a bias of zeros at each change of shape.
+        (runtime.minor_version < 20, "ONNX Runtime is older than 1.20"),
         (gpu.tensorrt.is_some(), "it uses TensorRT"),
         (tensors.any(|tensor| tensor.dtype == Some(DType::String)), "it has a tensor of strings"),
         (shrinks, "shrinking the GPU's arena would free their memory"),
@@ -81,7 +85,8 @@ impl Runner {
         }
         let results = self.run(inputs, outputs)?;
         // Now, while each kernel has its plan for these shapes. The answer does not depend on the outcome.
-        if self.replays.as_ref().is_some_and(|replays| replays.is_worth_capturing(&key)) {
+        let has_work = results.iter().any(|value| value.region.len > 0);
+        if has_work && self.replays.as_ref().is_some_and(|replays| replays.is_worth_capturing(&key)) {
             let captured = self.capture(inputs, outputs);
             self.note_capture(key, captured);
         }
@@ -110,10 +115,15 @@ impl Runner {
                 debug!("{}: captured a CUDA graph", options.name);
                 replays.insert(key, replay);
             }
-            Err(error) if replays.failed_captures + 1 == MOST_FAILED_CAPTURES => {
-                return log_refusal(options, &format!("its runs cannot be captured: {error}"));
-            }
-            Err(_) => replays.failed_captures += 1,
+            Err(error) => match replays.note_failure(key) {
+                Verdict::TryAgain => {}
+                Verdict::NotTheseShapes => {
+                    warn!("{}: runs some shapes without CUDA graphs: {error}", options.name)
+                }
+                Verdict::NotThisModel => {
+                    return log_refusal(options, &format!("its runs cannot be captured: {error}"));
+                }
+            },
         }
         self.replays = Some(replays);
     }

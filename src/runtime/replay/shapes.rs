@@ -14,6 +14,15 @@ const MOST_SHAPES: usize = 1024;
 const IDLE_RUNS: u64 = 1024;
 /// The most plain runs that a shape may need before its capture.
 const MOST_PATIENCE: u32 = 4096;
+/// Another thread can spoil a capture, so one failure proves nothing.
+const MOST_FAILURES: u32 = 3;
+
+/// What follows from a capture that failed.
+pub enum Verdict {
+    TryAgain,
+    NotTheseShapes,
+    NotThisModel,
+}
 
 /// The inputs' names and shapes, and the outputs' names.
 #[derive(Clone, PartialEq, Eq, Hash)]
@@ -46,8 +55,9 @@ pub struct Replays {
     runs: u64,
     /// How often graphs have been dropped.
     losses: u32,
-    /// Since the last capture that succeeded.
-    pub failed_captures: u32,
+    /// For each shape, its failed captures since the last that succeeded.
+    failures: HashMap<Key, u32>,
+    has_captured: bool,
 }
 
 impl Replays {
@@ -70,6 +80,7 @@ impl Replays {
             self.drop_graphs();
             if self.plain_runs.len() == MOST_SHAPES {
                 self.plain_runs.clear();
+                self.failures.clear();
             }
         }
         key
@@ -85,7 +96,8 @@ impl Replays {
     pub fn is_worth_capturing(&self, key: &Key) -> bool {
         let patience = 2u32.saturating_pow(1 + self.losses / 4).min(MOST_PATIENCE);
         let has_room = self.graphs.len() < MOST_GRAPHS || self.idlest().is_some();
-        has_room && self.plain_runs.get(key).is_some_and(|&runs| runs >= patience)
+        let has_hope = self.failures.get(key).is_none_or(|&failures| failures < MOST_FAILURES);
+        has_room && has_hope && self.plain_runs.get(key).is_some_and(|&runs| runs >= patience)
     }
 
     pub fn insert(&mut self, key: Key, replay: Replay) {
@@ -93,8 +105,19 @@ impl Replays {
             self.graphs.remove(&idlest);
             self.plain_runs.insert(idlest, 0);
         }
-        self.failed_captures = 0;
+        self.failures.remove(&key);
+        self.has_captured = true;
         self.graphs.insert(key, (replay, self.runs));
+    }
+
+    pub fn note_failure(&mut self, key: Key) -> Verdict {
+        let failures = self.failures.entry(key).or_default();
+        *failures += 1;
+        match *failures {
+            ..MOST_FAILURES => Verdict::TryAgain,
+            _ if self.has_captured => Verdict::NotTheseShapes,
+            _ => Verdict::NotThisModel,
+        }
     }
 
     fn idlest(&self) -> Option<&Key> {

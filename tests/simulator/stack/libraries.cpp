@@ -34,11 +34,14 @@ void get_backend_attribute(int attribute, int type, int64_t room, int64_t* count
 
 Word pretend(std::string_view name, const Word* words) {
     constexpr Word CUDNN_VERSION = 91000;
+    constexpr int HEURISTIC_MODE = 200;
     static char anything;
     if (name == "cudnnGetVersion") return CUDNN_VERSION;
     if (has_any(name, {"GetErrorString", "GetStatus"})) return (Word) "a stand-in's error";
     if (name == "cudnnBackendGetAttribute") {
         get_backend_attribute(words[1], words[2], words[3], (int64_t*)words[4], (void*)words[5]);
+    } else if (name == "cudnnBackendSetAttribute" && (int)words[1] == HEURISTIC_MODE) {
+        note("search", std::to_string(*(int*)words[4]));
     } else if (name == "cudnnBackendCreateDescriptor") {
         *(void**)words[1] = &anything;
     } else if (has_any(name, {"cudnnGetReduction"})) {

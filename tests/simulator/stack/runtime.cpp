@@ -87,7 +87,8 @@ int copy_rows(char* to, size_t to_pitch, const char* from, size_t from_pitch, si
     });
 }
 
-int skip_launch(const void* kernel) {
+int skip_launch(const void* kernel, Stream* stream) {
+    skip_kernel(stream);
     std::lock_guard guard(lock);
     auto found = kernel_names.find(kernel);
     return note("skipped", found == kernel_names.end() ? "unnamed" : found->second), OK;
@@ -316,10 +317,21 @@ int __cudaPopCallConfiguration(Dim3* blocks, Dim3* threads, size_t* shared_bytes
 }
 
 int __cudaGetKernel(const void** handle, const void* kernel) { return *handle = kernel, OK; }
-int __cudaLaunchKernel(const void* kernel) { return skip_launch(kernel); }
-int cudaLaunchKernel(const void* kernel) { return skip_launch(kernel); }
-int cudaLaunchCooperativeKernel(const void* kernel) { return skip_launch(kernel); }
-int cudaLaunchKernelExC(const void*, const void* kernel) { return skip_launch(kernel); }
+
+int __cudaLaunchKernel(const void* kernel, Dim3, Dim3, void**, size_t, Stream* stream) {
+    return skip_launch(kernel, stream);
+}
+
+int cudaLaunchKernel(const void* kernel, Dim3, Dim3, void**, size_t, Stream* stream) {
+    return skip_launch(kernel, stream);
+}
+
+int cudaLaunchCooperativeKernel(const void* kernel) { return skip_launch(kernel, nullptr); }
+
+int cudaLaunchKernelExC(const Configuration* launch, const void* kernel) {
+    return skip_launch(kernel, launch->stream);
+}
+
 int cudaFuncSetAttribute() { return OK; }
 int cudaOccupancyMaxActiveBlocksPerMultiprocessorWithFlags(int* blocks) { return *blocks = 1, OK; }
 

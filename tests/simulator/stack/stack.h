@@ -29,6 +29,8 @@ constexpr int PAGEABLE = -2;
 int place_of(const void* address);
 // Whether our own kernels and library calls are skipped too, because their inputs would be arbitrary.
 bool is_only_counting();
+// Leaves a node in a graph that is being captured, as the kernel would have.
+void skip_kernel(Stream* stream);
 // Comes before each copy, with the stream's device current.
 void before_copy(const void* to, const char* from, size_t bytes, Stream* stream);
 

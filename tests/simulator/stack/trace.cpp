@@ -86,6 +86,11 @@ bool is_only_counting() {
     return sign && access(sign, F_OK) == 0;
 }
 
+void skip_kernel(Stream* stream) {
+    std::lock_guard guard(lock);
+    if (is_blocking.count(stream) && stream->capture) stream->push([] { return ""; });
+}
+
 void before_copy(const void* to, const char* from, size_t bytes, Stream* stream) {
     constexpr size_t MOST_SIZES = 8;
     int source = place_of(from), target = place_of(to);
@@ -157,7 +162,7 @@ int cuLaunchKernel(void* function, unsigned blocks_x, unsigned blocks_y, unsigne
         std::lock_guard guard(lock);
         note("launch", kernel_names[function]);
     }
-    if (is_only_counting()) return OK;
+    if (is_only_counting()) return skip_kernel(stream), OK;
     return UNTRACED(cuLaunchKernel, function, blocks_x, blocks_y, blocks_z, threads_x, threads_y, threads_z,
                     shared_bytes, stream, parameters, extra);
 }
