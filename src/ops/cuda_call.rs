@@ -9,7 +9,7 @@ impl Call<'_, Gpu<'_>> {
     /// Queues the op's work on the stream.
     pub fn run(&self, op: &dyn Op) -> Result<()> {
         let queued = op.run_cuda(self);
-        self.device.finish().and(queued)
+        if queued.is_ok() { self.device.finish() } else { self.device.abandon().and(queued) }
     }
 
     /// An f32 or f16 input.

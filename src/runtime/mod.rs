@@ -22,6 +22,7 @@ pub use budget::Budget;
 pub use environment::{Pools, Runtime};
 pub use missing_ops::OpUse;
 pub use options::{Gpu, Optimization, ProviderOptions, SessionOptions};
+pub use providers::{CONV_SEARCH, search_briefly};
 pub use runner::{Destination, Runner, Stopper};
 pub use session::Session;
 pub use tensorrt_graph::STANDARD_DEFORM_CONV;

@@ -7,7 +7,7 @@ use ort::sys;
 use super::host::SessionHost;
 use super::{Provider, Variant, attributes};
 use crate::cpu::{Cpu, SerialHost};
-use crate::cuda::Gpu;
+use crate::cuda::{Gpu, Waypoint};
 use crate::ops::{Attributes, Call, Declaration, Op, Outputs, Tensor};
 use crate::runtime::api::{call, describe, get, signed, status_of};
 use crate::runtime::tensorrt_graph::NO_TF32;
@@ -23,6 +23,7 @@ struct Kernel {
     /// Which outputs the node names.
     wanted: Vec<bool>,
     refuses_tf32: bool,
+    waypoint: Waypoint,
 }
 
 pub unsafe extern "system" fn create(
@@ -57,7 +58,6 @@ pub unsafe extern "system" fn destroy(kernel: *mut c_void) {
         let kernel = unsafe { Box::from_raw(kernel.cast::<Kernel>()) };
         let _ = crate::error::guard(|| {
             drop(kernel);
-            crate::cuda::log_late_fault();
             Ok(())
         });
     }
@@ -95,6 +95,8 @@ impl Kernel {
                 op,
                 provider,
                 refuses_tf32: attributes::of_kernel(info, NO_TF32).is_some(),
+                // Each session has a logger of its own, and nothing else tells sessions apart.
+                waypoint: Waypoint::new(get!(KernelInfo_GetLogger(info)).map_or(0, |logger| logger.addr())),
                 wanted: outputs.iter().map(|name| !name.is_empty()).collect(),
             })
         }
@@ -138,7 +140,7 @@ impl Kernel {
             let mut gpu = Gpu::new(get!(KernelContext_GetGPUComputeStream(context))?, &self.label)?;
             let setting = get!(KernelContext_GetResource(context, RESOURCE_VERSION, USE_TF32));
             gpu.allows_tf32 = !self.refuses_tf32 && setting.is_ok_and(|setting| !setting.is_null());
-            Ok(gpu)
+            gpu.pass(&self.waypoint).map(|()| gpu)
         }
     }
 }
