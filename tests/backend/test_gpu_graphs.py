@@ -8,7 +8,7 @@ from numpy.testing import assert_allclose, assert_array_equal
 from tritonclient.utils import InferenceServerException
 
 from harness import sessions
-from harness.gpu_stack import SimulatedServer
+from harness.gpu_stack import REAL_GPU, SimulatedServer
 from harness.gpu_trace import GRAPHS, measure
 from harness.graphs import parse
 from harness.picking import ONE_INSTANCE, OPSETS, PICKER, WIDTH, on_the_simulator, picked, picking
@@ -136,14 +136,15 @@ def test_workspace_and_library_calls_are_replayed(server, name):
 
 
 def test_what_the_cpu_computes_from_a_shape_reaches_each_graph(server, name):
-    """The indices are the input's sizes, less one."""
-    nodes = """sizes = Shape(x) last = Sub(sizes, one) index = Unsqueeze(last, zero)
-        y = mmdeploy.GatherTopk(x, index)"""
-    model = parse(f"(float[1,n] x) => (float[1,2] y) {{ {nodes} }}", OPSETS, one=1, zero=[0])
-    server.load(name, model, ALONE + UNBATCHED)
-    for seed, width in enumerate([9, 5] * 5):
-        x = np.random.default_rng(seed).random((1, width), np.float32)
-        assert_array_equal(server.http.infer(name, {"x": x})["y"], x[:, [0, -1]])
+    """The second node's indices are the sizes of the first's result, less one."""
+    nodes = """some = mmdeploy.GatherTopk(x, index) sizes = Shape(some) last = Sub(sizes, one)
+        ends = Unsqueeze(last, zero) y = mmdeploy.GatherTopk(some, ends)"""
+    ports = f"(float[1,{WIDTH}] x, int64[1,n] index) => (float[1,2] y)"
+    server.load(name, parse(f"{ports} {{ {nodes} }}", OPSETS, one=1, zero=[0]), ALONE + UNBATCHED)
+    for seed, count in enumerate([9, 5] * 5):
+        inputs = picking(seed)
+        inputs["index"] = inputs["index"][:, :count]
+        assert_array_equal(server.http.infer(name, inputs)["y"], picked(inputs)[:, [0, -1]])
     assert_replayed(server, 5)
 
 
@@ -210,7 +211,7 @@ def layers():
     return parse(f"(float[n,8,h,w] x) => (float[n,16,?,?] y, float[n,5] z) {{ {nodes} }}", **constants)
 
 
-@pytest.mark.on_real_gpu
+@pytest.mark.skipif(REAL_GPU is None, reason="needs a real GPU")
 @pytest.mark.parametrize("rewriting", ["on", "off"])
 def test_onnxruntimes_kernels_are_replayed_after_they_have_planned_for_other_shapes(server, name, rewriting):
     server.load(name, model := layers(), ALONE + parameters(rewriting=rewriting, stacking="on"))
