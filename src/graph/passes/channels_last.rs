@@ -63,9 +63,9 @@ impl Twins {
             self.given.insert(output.clone(), twin.clone());
             moved.output.push(twin);
         }
-        // The original's outputs must be free before other nodes give them.
-        editor.put(index, transposes.last()?.clone());
-        editor.replace(index, [vec![moved], transposes].concat());
+        // In two steps, since the original's outputs must be free before other nodes give them.
+        editor.replace(index, vec![moved, transposes.last()?.clone()]);
+        editor.replace(index, transposes);
         Some(())
     }
 }
