@@ -1,6 +1,6 @@
 """Models in a real Triton, timed by its own statistics."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 
 from benches.timing import Trial
@@ -22,10 +22,17 @@ def phase_seconds(server: Server, model: str) -> list[float]:
     return [statistics[phase]["ns"] / 1e9 for phase in PHASES]
 
 
-def served(server: Server, model: str, inputs: Tensors) -> Trial:
+def in_backend(server: Server, model: str, request: Callable[[], object]) -> Trial:
     def trial() -> float:
         before = sum(phase_seconds(server, model))
-        server.http.infer(model, inputs)
-        return sum(phase_seconds(server, model)) - before
+        request()
+        # Triton may answer before it has counted the request.
+        while (after := sum(phase_seconds(server, model))) == before:
+            pass
+        return after - before
 
     return trial
+
+
+def served(server: Server, model: str, inputs: Tensors) -> Trial:
+    return in_backend(server, model, lambda: server.http.infer(model, inputs))

@@ -35,6 +35,8 @@ def stage_two(models: Path | None, dbnetpp: Path | None, python_version: str) ->
     folder = _start("stage2")
     for part in (paths.DIST, paths.DEPS / "triton", paths.MMDEPLOY_OPS.parent):
         shutil.copytree(part, folder / part.relative_to(paths.ROOT))
+    shutil.copytree(paths.ROOT / "tests", folder / "tests", ignore=shutil.ignore_patterns("__pycache__"))
+    shutil.copy(paths.ROOT / "pyproject.toml", folder)
     for given, place in ((models, layout.MODELS), (dbnetpp, layout.DBNETPP)):
         if given:
             shutil.copytree(given, folder / place)

@@ -3,13 +3,14 @@
 import ctypes
 import json
 import tempfile
-from dataclasses import dataclass
+from collections.abc import Mapping
+from dataclasses import dataclass, field
 from pathlib import Path
 
 import onnx
 import onnxruntime
 
-from benches.timing import Table, Trial, best_ms
+from benches.timing import Table, Trial, best_ms, timed
 from gpu_check import op_timings
 from gpu_check.report import require
 from harness import paths
@@ -20,7 +21,7 @@ from harness.graphs import Tensors
 @dataclass(frozen=True)
 class Runtime:
     on_gpu: bool
-    use_tf32: bool = True
+    options: Mapping[str, int] = field(default_factory=dict)
 
     @property
     def provider(self) -> str:
@@ -38,23 +39,37 @@ class Runtime:
             ctypes.CDLL(str(library.with_name("libonnxruntime.so.1.15.1")))
         if library:
             options.register_custom_ops_library(str(library))
-        settings = {"use_tf32": int(self.use_tf32)} if self.on_gpu else {}
+        settings = dict(self.options) if self.on_gpu else {}
         session = onnxruntime.InferenceSession(
             model.SerializeToString(), options, [(self.provider, settings)]
         )
         require(session.get_providers()[0] == self.provider, f"{self.provider} did not start")
         return session
 
-    def trial(self, model: onnx.ModelProto, library: Path | None, inputs: Tensors) -> Trial:
+    def trial(
+        self,
+        model: onnx.ModelProto,
+        library: Path | None,
+        inputs: Tensors,
+        outputs: Tensors | None = None,
+        waits: bool = False,
+    ) -> Trial:
+        """`outputs` are examples, for memory that stays bound. `waits` times each run to its end."""
         session, device = self.session(model, library), "cuda" if self.on_gpu else "cpu"
         binding = session.io_binding()
         for port in session.get_inputs():
             value = onnxruntime.OrtValue.ortvalue_from_numpy(inputs[port.name], device)
             binding.bind_ortvalue_input(port.name, value)
         for port in session.get_outputs():
-            binding.bind_output(port.name, device)
+            if outputs:
+                value = onnxruntime.OrtValue.ortvalue_from_numpy(outputs[port.name].copy(), device)
+                binding.bind_ortvalue_output(port.name, value)
+            else:
+                binding.bind_output(port.name, device)
         # The first run tunes the convolutions.
         session.run_with_iobinding(binding)
+        if waits:
+            return timed(lambda: session.run_with_iobinding(binding))
         options = onnxruntime.RunOptions()
         options.add_run_config_entry("disable_synchronize_execution_providers", "1")
         return op_timings.in_bursts(
@@ -69,7 +84,7 @@ def time_the_op(on_gpu: bool) -> None:
         for precision in op_timings.PRECISIONS:
             dtype = "float16" if precision == "f16" else "float32"
             tensors = {name: array.astype(dtype) for name, array in layer.tensors().items()}
-            runtime = Runtime(on_gpu, use_tf32=precision == "tf32")
+            runtime = Runtime(on_gpu, {"use_tf32": int(precision == "tf32")})
             trials = {
                 "rustops": runtime.trial(layer.exported(tensors), paths.OP_LIBRARY, tensors),
                 "ORT DeformConv": runtime.trial(layer.standard(tensors), None, tensors),

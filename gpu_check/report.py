@@ -9,7 +9,6 @@ from concurrent.futures import ThreadPoolExecutor
 from contextlib import contextmanager
 from pathlib import Path
 
-
 # Each check's process takes its own share of the GPU's memory.
 MOST_AT_ONCE = 8
 

@@ -75,6 +75,40 @@ def vgg16() -> onnx.ModelProto:
     return network.model([x])
 
 
+def resnet50() -> onnx.ModelProto:
+    """Its convolutions, as detectors use them."""
+    network = Network(3)
+    x = network.op("Relu", network.conv("x", 64, kernel=7, stride=2))
+    x = network.op("MaxPool", x, kernel_shape=[3, 3], strides=[2, 2], pads=[1] * 4)
+    for stage, blocks in enumerate((3, 4, 6, 3)):
+        for block in range(blocks):
+            width, stride = 64 << stage, 2 if stage and not block else 1
+            y = network.op("Relu", network.conv(x, width, kernel=1))
+            y = network.conv(network.op("Relu", network.conv(y, width, stride=stride)), 4 * width, kernel=1)
+            x = x if block else network.conv(x, 4 * width, kernel=1, stride=stride)
+            x = network.op("Relu", network.op("Add", y, x))
+    return network.model([x])
+
+
+def mobilenet_v2() -> onnx.ModelProto:
+    """Its convolutions, many of which are depthwise."""
+    network = Network(3)
+    bounds = [network.constant(np.array(bound, np.float32)) for bound in (0, 6)]
+    x = network.op("Clip", network.conv("x", 32, stride=2), *bounds)
+    stages = [(16, 1, 1), (24, 2, 2), (32, 3, 2), (64, 4, 2), (96, 3, 1), (160, 3, 2), (320, 1, 1)]
+    for stage, (outputs, blocks, stride) in enumerate(stages):
+        for block in range(blocks):
+            y = (
+                network.op("Clip", network.conv(x, 6 * network.channels[x], kernel=1), *bounds)
+                if stage
+                else x
+            )
+            y = network.conv(y, network.channels[y], stride=1 if block else stride, group=network.channels[y])
+            y = network.conv(network.op("Clip", y, *bounds), outputs, kernel=1)
+            x = network.op("Add", y, x) if block else y
+    return network.model([network.conv(x, 1280, kernel=1)])
+
+
 def unet(widths: Sequence[int] = (32, 64, 128, 256)) -> onnx.ModelProto:
     network, x, skips = Network(3), "x", []
     for width in widths:

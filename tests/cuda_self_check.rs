@@ -4,7 +4,7 @@ mod common;
 
 use common::simulator::plant_bug;
 use common::{rerun, simulator, stream};
-use rustops::ops::{find, registry, self_check};
+use rustops::ops::{find, private_registry, registry, self_check};
 
 #[test]
 fn every_kernel_matches_the_cpu() {

@@ -10,6 +10,7 @@ from numpy.testing import assert_allclose
 from onnx import numpy_helper
 from tritonclient.utils import InferenceServerException
 
+from gpu_check.serving import NO_TF32
 from harness import graphs, sessions
 from harness.gpu_stack import REAL_GPU, GpuServer
 from harness.networks import Network, unet
@@ -19,8 +20,6 @@ from harness.server import Server
 
 pytestmark = pytest.mark.gpu
 WIDTH = 8
-NO_TF32 = """optimization { execution_accelerators { gpu_execution_accelerator {
-    name: "cuda" parameters { key: "use_tf32" value: "0" } } } }"""
 
 
 def started(form):
@@ -150,7 +149,9 @@ FOLLOWED = {
     "pre_activation": lambda net, y: net.op("Relu", net.batch_norm(net.op("Tanh", y))),
     "prelu": lambda net, y: net.op("PRelu", y, net.random(WIDTH, 1, 1)),
     "constant_row": lambda net, y: net.op("Sub", y, net.random(24)),
-    "slice": lambda net, y: net.op("Slice", y, ints(net, 1, 2), ints(net, 7, 9), ints(net, 1, -1), channels=6),
+    "slice": lambda net, y: net.op(
+        "Slice", y, ints(net, 1, 2), ints(net, 7, 9), ints(net, 1, -1), channels=6
+    ),
     "rows_joined": lambda net, y: net.op("Concat", y, y, axis=2),
     "split_and_joined": split_and_joined,
     "doubled_with_a_residual": doubled_with_a_residual,
@@ -192,7 +193,9 @@ def deformable(is_standard):
     net = Network(WIDTH)
     x = net.op("Relu", net.conv("x", WIDTH))
     both = net.conv(x, 27)
-    offset, logits = (net.op("Slice", both, ints(net, a), ints(net, b), ints(net, 1)) for a, b in [(0, 18), (18, 27)])
+    offset, logits = (
+        net.op("Slice", both, ints(net, a), ints(net, b), ints(net, 1)) for a, b in [(0, 18), (18, 27)]
+    )
     mask, weight = net.op("Sigmoid", logits), net.random(WIDTH, WIDTH, 3, 3, scale=0.1)
     if is_standard:
         y = net.op("DeformConv", x, weight, offset, "", mask, pads=[1] * 4)

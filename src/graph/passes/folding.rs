@@ -42,7 +42,7 @@ pub fn fusible(node: &Node) -> Option<(Node, usize)> {
 }
 
 /// An f32 or f16 constant of at most `most` elements, as f32.
-fn floats(editor: &Editor, value: &str, most: usize) -> Option<HostTensor> {
+pub fn floats(editor: &Editor, value: &str, most: usize) -> Option<HostTensor> {
     let tensor = editor.constant_tensor(value)?;
     if tensor.data_type() != DType::F16 as i32 {
         return editor.floats(value, most);

@@ -2,7 +2,7 @@
 
 use super::Editor;
 use super::channels_last::{MOVED_AXES, Twins, is_float, ours, with_attributes};
-use super::folding::{affine_terms, with_activation};
+use super::folding::{affine_terms, floats, with_activation};
 use super::gpu_convolutions::COMBINE;
 use super::integers::{int_attribute, listed_ints};
 use crate::graph::onnx::Node;
@@ -179,14 +179,21 @@ impl Layer<'_> {
             &KEPT,
         );
         let input = |at: usize| self.node.input.get(at).filter(|name| !name.is_empty());
-        let scales = input(2)
-            .map_or(Some(Vec::new()), |scales| Some(self.editor.floats(scales, 4)?.values().to_vec()))?;
+        let scales = input(2).map_or(Some(Vec::new()), |scales| self.scales(scales))?;
         match (&scales[..], input(3)) {
             ([], Some(sizes)) => resize.input.push(sizes.clone()),
             (&[1.0, 1.0, height, width], None) => resize = resize.with_floats("scales", &[height, width]),
             _ => return None,
         }
         self.checked(resize)
+    }
+
+    /// Conversion to f16 leaves a Resize in f32, with a Cast before each of its inputs.
+    fn scales(&self, value: &str) -> Option<Vec<f32>> {
+        let cast = self.editor.producer(value).filter(|node| node.is("Cast"));
+        let value = cast.and_then(|cast| cast.input.first()).map_or(value, String::as_str);
+        let is_f32 = cast.is_none_or(|cast| int_attribute(cast, "to", 0) == Some(DType::F32 as i64));
+        Some(floats(self.editor, value, 4).filter(|_| is_f32)?.values().to_vec())
     }
 
     /// Reads the twin's shape, so that no map is transposed only to be measured.
