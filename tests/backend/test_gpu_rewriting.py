@@ -181,9 +181,14 @@ def test_other_layers_stay_with_onnx_runtime(ops_run, op):
     assert (ops[op], ops["ChannelsLastConv"]) == (1, 2)
 
 
+def test_a_lone_convolution_stays_with_onnx_runtime(ops_run):
+    net = Network(WIDTH)
+    assert ops_run(net.model([net.conv("x", WIDTH)]))["Conv"] == 1
+
+
 def test_a_map_that_is_an_output_too_and_part_of_a_shape(ops_run):
     net = Network(WIDTH)
-    y = net.conv("x", 6, stride=2)
+    y = net.conv(net.conv("x", WIDTH), 6, stride=2)
     sides = net.op("Concat", ints(net, 2, 1), net.op("Shape", y, start=-2), axis=0)
     ops_run(net.model([y, net.op("Relu", y), net.op("ConstantOfShape", sides)], opset=15))
 

@@ -14,6 +14,15 @@ pub const COMBINE: &str = "CombineMaps";
 const LAST_CONV: &str = "ChannelsLastConv";
 const WINDOW: [&str; 4] = ["strides", "pads", "dilations", "group"];
 
+/// One alone, such as a transformer's first layer, would only gain a Transpose on each side.
+pub fn has_several(editor: &Editor) -> bool {
+    editor
+        .nodes()
+        .filter(|node| node.is("Conv") || node.is("ConvTranspose") || is_deformable(node))
+        .nth(1)
+        .is_some()
+}
+
 /// Takes a Conv whose padding is the same at both ends, or a ConvTranspose that doubles its input's size.
 pub fn adopt(editor: &mut Editor, index: usize, has_tf32: bool) -> Option<()> {
     let node = editor.node(index).filter(|node| node.is("Conv") || node.is("ConvTranspose"))?;

@@ -88,7 +88,7 @@ pub fn optimize(model: &mut Model, target: Target, has_tf32: bool) -> Optimized 
         });
         run(&mut editor, "a mean over channels runs as a pointwise convolution", &channel_mean::adopt);
     }
-    if target == Target::Cuda {
+    if target == Target::Cuda && gpu_convolutions::has_several(&editor) {
         run(&mut editor, "a convolution takes in the layers after it", &|editor, index| {
             gpu_convolutions::adopt(editor, index, has_tf32)
         });
