@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use cudarc::driver::sys::{self, CUgraphNodeType as NodeType, CUmemorytype as MemoryType};
 use parking_lot::{Mutex, RwLock};
+use tracing::debug;
 
 use super::device::Device;
 use super::driver::{Handle, Memory, call, get, memory_at};
@@ -88,8 +89,12 @@ impl Graph {
         // SAFETY: as above.
         let ended = unsafe { call!(cuStreamEndCapture(raw, &mut captured.0)) };
         drop(turn);
+        if ended.is_err() {
+            // The run's own error only names the call that a capture forbids.
+            debug!("a capture failed: {:?}", result.err().or(ended.err()));
+            return Err(Error::invalid("something waits for the GPU, as a node on the CPU must"));
+        }
         let result = result?;
-        ended?;
         // SAFETY: as the caller promises, and the driver has read pageable memory by the time a copy returns.
         let launchable = unsafe {
             captured.detach_from_host(stream.state.device, &mut recording)?;

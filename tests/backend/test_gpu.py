@@ -256,7 +256,7 @@ def test_a_sliced_gpu_serves_without_memory_pools(name):
     sliced.environment["SIMULATOR_NO_POOLS"] = "1"
     with sliced:
         for suffix, config in [("plain", ""), ("graphs", GRAPHS)]:
-            loaded = sliced.load(f"{name}_{suffix}", model, ONE_GPU + config)
+            loaded = sliced.load(f"{name}_{suffix}", model, ONE_GPU + config + parameters(rewriting="off"))
             for left in range(5):
                 sliced.take_trace()
                 inputs = {"x": np.float32([[[[left, 8]]]]), "offset": half_a_pixel_right}

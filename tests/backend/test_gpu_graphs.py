@@ -126,7 +126,9 @@ def test_workspace_and_library_calls_are_replayed(server, name):
         deform_groups=1>(x, offset, mask, weight, bias)"""
     standard = "DeformConv<pads=[1,1,1,1]>(x, weight, offset, bias, mask)"
     oracle = parse(f"{ports} {{ y = {standard} }}", '"" : 19', **constants)
-    server.load(name, parse(f"{ports} {{ y = {node} }}", OPSETS, **constants), ALONE)
+    # Rewriting would add a Transpose, which is ONNX Runtime's kernel.
+    config = ALONE + parameters(rewriting="off")
+    server.load(name, parse(f"{ports} {{ y = {node} }}", OPSETS, **constants), config)
     for side in [5] * 4 + [9, 5] * 4:
         sizes = {"x": 4, "offset": 18, "mask": 9}
         inputs = {key: rng.normal(size=(1, size, side, side)).astype("f4") for key, size in sizes.items()}
@@ -187,6 +189,7 @@ def test_a_model_with_work_on_the_cpu_answers_and_says_once_why_it_has_no_graphs
     assert_replayed(server, 0)
     [line] = refusals(server, name)
     assert "its runs cannot be captured" in line
+    assert "onnxruntime_src" not in line
 
 
 def test_sizes_that_depend_on_the_data_are_refused_at_load(server, name):
