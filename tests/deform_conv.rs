@@ -9,8 +9,8 @@ use common::{
 };
 use proptest::array::uniform2;
 use proptest::prelude::*;
-use rustops::ops::Attribute;
 use rustops::ops::standalone::Case;
+use rustops::ops::{Attribute, Op, find};
 use rustops::tensor::HostTensor;
 
 const V1: &str = "MMCVDeformConv2d";
@@ -244,6 +244,19 @@ fn on_the_simulator_a_mask_that_stays_logits_fails_the_fused_form() {
     let mut property = rerun("the_fused_form_matches_the_formula").unwrap();
     let failure = plant_bug(&mut property, "deform_conv.cu", "expf(-mask)", "expf(mask)");
     assert!(failure.contains("FusedDeformConv on CUDA: "), "{failure}");
+}
+
+#[test]
+fn on_the_simulator_a_constant_weight_is_laid_out_once() {
+    let (declaration, case, stream) = (find("mmdeploy", V2).unwrap(), PLAIN.case(), common::stream());
+    let mut op = case.build(declaration).unwrap();
+    let run = |op: &dyn Op| {
+        common::simulator().take_activity();
+        (case.run_cuda(declaration, op, &stream).unwrap(), common::simulator().take_activity().launches)
+    };
+    let (outputs, launches) = run(&*op);
+    op.prepare_cuda(&[true; 5]);
+    assert_eq!([run(&*op), run(&*op)], [(outputs.clone(), launches), (outputs, launches - 1)]);
 }
 
 #[test]

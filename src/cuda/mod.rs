@@ -1,6 +1,7 @@
 //! What CUDA kernels share: the driver, streams, modules, workspace, cuBLAS and cuDNN.
 
 mod blas;
+mod constant;
 mod device;
 mod dnn;
 mod driver;
@@ -17,8 +18,9 @@ mod views;
 mod workspace;
 
 pub use blas::{Gemm, Matrix};
+pub use constant::LaidOut;
 pub use device::{DeviceInfo, device_info};
-pub use dnn::{Convolution, Epilogue, Map};
+pub use dnn::{Convolution, ConvolutionTensors};
 pub use faults::Fault;
 pub use gpu::{BLOCK, Gpu, Grid};
 pub use graph::{Graph, hold_off_captures};

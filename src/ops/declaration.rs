@@ -141,6 +141,9 @@ pub trait Op: Send + Sync {
         Ok(())
     }
 
+    /// Says, before any run on a GPU, which inputs are the same in every run.
+    fn prepare_cuda(&mut self, _is_constant: &[bool]) {}
+
     /// Checks the inputs, and writes every element of every output.
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()>;
 

@@ -13,6 +13,7 @@ from tritonclient.utils import InferenceServerException
 from gpu_check.serving import NO_TF32
 from harness import graphs, sessions
 from harness.gpu_stack import REAL_GPU, GpuServer
+from harness.gpu_trace import ONE_GPU, measure
 from harness.networks import Network, unet
 from harness.profiled import run_profiled
 from harness.repository import parameters
@@ -223,3 +224,18 @@ def test_a_picture_with_other_channels_is_refused(servers, name):
     servers[True].load(name, model)
     with pytest.raises(InferenceServerException, match="must have 3 channels"):
         servers[True].http.infer(name, {"x": np.ones((1, 4, 16, 16), np.float32)})
+
+
+@pytest.mark.skipif(bool(REAL_GPU), reason="needs the stand-ins' trace")
+def test_what_a_deformable_block_asks_of_the_gpu(each_gpu_server, name):
+    each_gpu_server.load(name, deformable(False), ONE_GPU)
+    steady = measure(each_gpu_server, name, {"x": np.ones((1, WIDTH, 16, 24), np.float32)}, requests=1)
+    ours = [event for event in steady.request.operations if event.startswith(("call", "launch"))]
+    assert ours == [
+        *["call cudnnConvolutionBiasActivationForward"] * 2,
+        "launch deform_conv_sample_wide",
+        "call cublasGemmStridedBatchedEx",
+        "launch channels_last_combine",
+    ]
+    # The Transposes at the two ends.
+    assert len(steady.request.skipped) == 2

@@ -4,7 +4,7 @@ use super::combine::{broadcast_dims, broadcast_shape};
 use super::{Combination, INPUT, Operand, declare, dims_of, fill, offset, sizes, strides, with_maps};
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Activation;
-use crate::cuda::{Convolution, Epilogue, Gpu, Map};
+use crate::cuda::{Convolution, ConvolutionTensors, Gpu};
 use crate::ops::standalone::Case;
 use crate::ops::window::{Axis, activation};
 use crate::ops::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
@@ -162,22 +162,26 @@ impl Op for Conv {
         }
         let is_grown = geometry.output != geometry.sums;
         let sums = if is_grown { gpu.float_workspace(output.dtype(), &geometry.sums)? } else { output };
+        let broadcasts = geometry.residual.is_some_and(|shape| shape != geometry.sums);
+        let rectifies = !broadcasts && self.activation == RELU;
         let convolution = Convolution {
-            input: Map { values: call.floats(INPUT)?, shape: geometry.input },
-            weight: Map { values: call.floats(WEIGHT)?, shape: geometry.weight },
-            output: Map { values: sums, shape: geometry.sums },
+            input: geometry.input,
+            weight: geometry.weight,
+            output: geometry.sums,
             stride: self.axes.map(|axis| axis.stride),
             padding: self.axes.map(|axis| axis.padding),
             dilation: self.axes.map(|axis| axis.dilation),
+            rectifies,
         };
-        let broadcasts = geometry.residual.is_some_and(|shape| shape != geometry.sums);
-        let residual =
-            geometry.residual.filter(|_| !broadcasts).map(|_| call.floats(RESIDUAL)).transpose()?;
-        let rectifies = !broadcasts && self.activation == RELU;
+        let tensors = ConvolutionTensors {
+            input: call.floats(INPUT)?,
+            weight: call.floats(WEIGHT)?,
+            bias: call.floats(BIAS)?,
+            residual: geometry.residual.filter(|_| !broadcasts).map(|_| call.floats(RESIDUAL)).transpose()?,
+            output: sums,
+        };
         // SAFETY: `geometry` checked every shape.
-        match unsafe {
-            gpu.convolve(&convolution, Epilogue { bias: call.floats(BIAS)?, residual, rectifies })
-        }? {
+        match unsafe { gpu.convolve(&convolution, &tensors) }? {
             false => finish(Some(sums), &[BIAS, RESIDUAL]),
             true if broadcasts => finish(Some(sums), &[RESIDUAL]),
             true if rectifies || self.activation == Activation::NONE => Ok(()),

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::layout::Layout;
 use super::{Filter, Geometry};
 use crate::cpu::epilogue::Activation;
-use crate::cuda::{BLOCK, Floats, Gemm, Gpu, Grid, Matrix, Transpose, View};
+use crate::cuda::{BLOCK, Floats, Gemm, Gpu, Grid, LaidOut, Matrix, Transpose, View};
 use crate::ops::MAX_ELEMENTS;
 use crate::ops::channels_last::{Combination, Operand};
 use crate::tensor::DType;
@@ -108,9 +108,16 @@ struct Convolution<'a> {
     sums: Floats,
 }
 
+/// `kept` is for a weight that is a constant.
+///
 /// # Safety
 /// The operands have the shapes that `geometry` gives them.
-pub unsafe fn convolve(gpu: &Gpu, geometry: &Geometry, operands: &Operands) -> Result<()> {
+pub unsafe fn convolve(
+    gpu: &Gpu,
+    geometry: &Geometry,
+    operands: &Operands,
+    kept: Option<&LaidOut>,
+) -> Result<()> {
     let Geometry { images, filter, .. } = *geometry;
     if images == 0 {
         return Ok(());
@@ -139,11 +146,13 @@ pub unsafe fn convolve(gpu: &Gpu, geometry: &Geometry, operands: &Operands) -> R
 
     // SAFETY: every chunk lies inside the operands, and fits the workspace.
     unsafe {
-        let mut weight = operands.weight;
-        if operands.weight_layout == Layout::Planes {
-            weight = gpu.float_workspace(dtype, &[filter.output_channels, depth])?;
-            order_weight(gpu, &filter, operands.weight, weight)?;
-        }
+        let shape = [filter.output_channels, filter.channels / filter.groups, filter.taps()];
+        let order = |to| put_channels_last(gpu, operands.weight, to, shape);
+        let weight = match kept {
+            _ if operands.weight_layout == Layout::ChannelsLast => operands.weight,
+            Some(kept) => kept.get(gpu, dtype, filter.output_channels * depth, order)?,
+            None => gpu.float_workspace(dtype, &shape).and_then(|to| order(to).map(|()| to))?,
+        };
         let sums = match dtype == DType::F16 && !operands.bias.address().is_null() {
             true => gpu.float_workspace(DType::F32, &[images, filter.output_channels, pixels])?,
             false => operands.output,
@@ -161,20 +170,6 @@ pub unsafe fn convolve(gpu: &Gpu, geometry: &Geometry, operands: &Operands) -> R
             }
         }
         convolution.finish()
-    }
-}
-
-/// # Safety
-/// Both hold the filter's weight.
-pub unsafe fn order_weight(gpu: &Gpu, filter: &Filter, from: Floats, to: Floats) -> Result<()> {
-    // SAFETY: as the caller promises.
-    unsafe {
-        put_channels_last(
-            gpu,
-            from,
-            to,
-            [filter.output_channels, filter.channels / filter.groups, filter.taps()],
-        )
     }
 }
 

@@ -14,7 +14,7 @@ use super::{Attribute, Attributes, Call, Declaration, Dim, Op, Port, Shapes, Ten
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Activation;
 use crate::cpu::planes::Frame;
-use crate::cuda::{Floats, Gpu};
+use crate::cuda::{Floats, Gpu, LaidOut};
 use crate::tensor::HostTensor;
 use crate::{Result, bail, ensure};
 
@@ -148,6 +148,8 @@ struct DeformConv {
     spare_offsets: usize,
     /// Present when the weight is a constant.
     packed: Option<cpu::PackedWeight>,
+    /// The same on a GPU.
+    ordered: Option<LaidOut>,
 }
 
 impl DeformConv {
@@ -179,6 +181,7 @@ impl DeformConv {
             weight_layout: Layout::Planes,
             spare_offsets: 0,
             packed: None,
+            ordered: None,
         })
     }
 
@@ -269,6 +272,10 @@ impl Op for DeformConv {
         Ok(())
     }
 
+    fn prepare_cuda(&mut self, is_constant: &[bool]) {
+        self.ordered = is_constant.get(self.weight_input()).is_some_and(|&is| is).then(LaidOut::default);
+    }
+
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let geometry = self.geometry(call)?;
         let packed_now;
@@ -328,6 +335,6 @@ impl Op for DeformConv {
             layout: self.layout,
         };
         // SAFETY: `geometry` checked every shape.
-        unsafe { cuda::convolve(&call.device, &geometry, &operands) }
+        unsafe { cuda::convolve(&call.device, &geometry, &operands, self.ordered.as_ref()) }
     }
 }

@@ -81,10 +81,13 @@ impl Kernel {
             };
             let build = || {
                 let mut op = (declaration.build)(&Attributes(&|name| attributes::of_kernel(info, name)))?;
-                if provider == Provider::Cpu {
-                    let constants: Vec<_> =
-                        (0..get!(KernelInfo_GetInputCount(info))?).map(|i| constant(info, i)).collect();
-                    op.prepare_cpu(&Cpu::new(&SerialHost), &constants)?;
+                let constants: Vec<_> =
+                    (0..get!(KernelInfo_GetInputCount(info))?).map(|i| constant(info, i)).collect();
+                match provider {
+                    Provider::Cpu => op.prepare_cpu(&Cpu::new(&SerialHost), &constants)?,
+                    Provider::Cuda => {
+                        op.prepare_cuda(&constants.iter().map(Option::is_some).collect::<Vec<_>>())
+                    }
                 }
                 Ok(op)
             };
