@@ -14,7 +14,7 @@ from harness.deform_conv import Layer
 from harness.profiled import run_profiled
 from harness.sampling import proposals, uniform
 
-ATTENTION = "MMCVMultiScaleDeformableAttention"
+ATTENTION = "TracedDeformableAttention"
 TRACED = np.load(Path(__file__).parents[1] / "oracles/traced_attention.npz")
 
 
@@ -104,11 +104,11 @@ def test_roi_align(ops_run, opset, coordinates, ratio):
     inputs = regions()
     options = {"coordinate_transformation_mode": coordinates, "sampling_ratio": ratio}
     ops = ops_run(standard("RoiAlign", inputs, opset, output_height=3, spatial_scale=0.25, **options), inputs)
-    assert (ops["MMCVRoiAlign"], ops["RoiAlign"]) == (1, 0)
+    assert (ops["StandardRoiAlign"], ops["RoiAlign"]) == (1, 0)
 
 
 def test_roi_align_without_regions(ops_run):
-    assert ops_run(standard("RoiAlign", regions(0), 11), regions(0))["MMCVRoiAlign"] == 1
+    assert ops_run(standard("RoiAlign", regions(0), 11), regions(0))["StandardRoiAlign"] == 1
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_roi_align_without_regions(ops_run):
 def test_roi_align_that_stays(ops_run, dtype, options):
     inputs = regions(dtype=dtype)
     ops = ops_run(standard("RoiAlign", inputs, 16, **options), inputs)
-    assert (ops["MMCVRoiAlign"], ops["RoiAlign"]) == (0, 1)
+    assert (ops["StandardRoiAlign"], ops["RoiAlign"]) == (0, 1)
 
 
 def traced(case):

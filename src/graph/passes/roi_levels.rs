@@ -1,6 +1,6 @@
 //! mmdeploy's RoI extractor picks out each level's RoIs, pools them, and scatters the results into zeros.
 //!
-//! The nodes are matched backwards from the last. Those that work out the levels stay, so each RoI gets the same one.
+//! The nodes are matched backwards from the last. Those that work out the levels stay, so no RoI changes level.
 
 use std::collections::HashSet;
 
@@ -66,9 +66,9 @@ pub fn fuse(editor: &mut Editor, index: usize, known: &Context) -> Option<()> {
 
     let source = counted_by_zeros(editor, zeros)?;
     let highest = made_by(editor, before(editor, routes, "Cast")?, "Clip")?.input.get(2)?;
-    let output = &last.output[0];
+    let (output, columns) = (&last.output[0], columns_of(editor, source, rois)?);
     let fits = single_number(editor, highest)? == (levels.len() - 1) as f64
-        && are_columns(editor, source, columns_of(editor, source, rois)?.into_iter().chain([routes]))
+        && are_columns(editor, source, columns.iter().copied().chain([routes]))
         && is_adoptable(known, output)
         && levels.iter().zip(0..).all(|(level, number)| {
             (level.number, level.rows.rois, level.rows.levels) == (number, first.rows.rois, first.rows.levels)
@@ -79,7 +79,11 @@ pub fn fuse(editor: &mut Editor, index: usize, known: &Context) -> Option<()> {
     let shapes = known.shapes.get_or_init(|| Shapes::infer(editor));
     let [_, sizes @ ..] = shapes.of::<4>(zeros)?;
     let side = |name| int_attribute(&first.pooling, name, 0).map(Size::fixed);
-    let fits = sizes[1..] == [side("output_height")?, side("output_width")?]
+    // The Gathers before a standard RoiAlign would pass over spare columns, which our op refuses.
+    let width =
+        shapes.of::<2>(first.rows.rois).map_or(Some(columns.len() as i64), |[_, width]| width.number());
+    let fits = width? == 5 + int_attribute(&first.pooling, "rotated", 0)?
+        && sizes[1..] == [side("output_height")?, side("output_width")?]
         && levels.iter().all(|level| shapes.content(level.result_sizes) == Some(sizes));
     fits.then_some(())?;
 

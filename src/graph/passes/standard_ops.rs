@@ -8,8 +8,8 @@ use crate::graph::stand_ins::{accepted, roi_align, sized_list, stand_in, with_de
 use crate::ops::Attributes;
 use crate::tensor::DType;
 
-/// Whether a value is certain to have a type in which we take ops over. On the CPU, ORT computes f16 ops in f32, and
-/// would only have to convert round ours.
+/// Whether a value is certain to have a type in which we take ops over. On the CPU, ORT computes f16 ops in
+/// f32, and would only have to convert round ours.
 pub fn is_adoptable(known: &Context, value: &str) -> bool {
     known.types.is_f32(value)
         || (known.target != Target::Cpu && known.types.get(value).dtype == Some(DType::F16))

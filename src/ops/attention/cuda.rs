@@ -8,8 +8,8 @@ use crate::tensor::DType;
 
 const WARP: usize = 32;
 
-/// The second product is only a tile or two wide, so it takes this many rows, over all of a chunk's heads, to give each
-/// multiprocessor of a large GPU a tile. Leaving them idle costs more than missing the cache.
+/// The second product is only a tile or two wide, so it takes this many rows, over all of a chunk's heads, to
+/// give each multiprocessor of a large GPU a tile. Leaving them idle costs more than missing the cache.
 const LEAST_CHUNK_ROWS: usize = 1 << 14;
 /// Unless a single query has more.
 const MOST_CHUNK_SCORES: usize = 1 << 26;

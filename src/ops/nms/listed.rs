@@ -5,7 +5,7 @@ use fearless_simd::dispatch;
 
 use super::greedy::{Kept, Lists, Pick, suppress};
 use super::overlap::{Kind, Overlap, Rotated, Upright, coordinates, corners_around};
-use super::ranking::{Ranking, Scores, score_of};
+use super::ranking::{Ranking, Scores, any_reaches, score_of};
 use super::{BOXES, Rules, SCORES, Threshold, cuda, examples};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
@@ -141,6 +141,10 @@ impl Op for Listing {
                 if self.is_centred { corners_around(given) } else { given }
             };
             let scores = Scores::of_one_class(&scores[task * count..][..count]);
+            // Most classes are not in the picture, and need no scratch space.
+            if !any_reaches(cpu, scores.values, self.rules.score) {
+                return Ok(0);
+            }
             match self.kind {
                 Kind::Upright(overlap) => suppress(cpu, overlap, &self.rules, scores, locate, picks),
                 Kind::Rotated => suppress(cpu, Rotated, &self.rules, scores, locate, picks),

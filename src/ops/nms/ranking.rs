@@ -11,6 +11,9 @@ use crate::cpu::{Cpu, Scratch};
 /// A score above a position, such that ascending keys are descending scores, with ties in order of position.
 pub type Key = u64;
 
+/// Scores that are compared with a threshold at once.
+const GROUP: usize = u64::BITS as usize;
+
 #[inline(always)]
 fn rank_of(score: f32) -> u32 {
     // Adding 0 makes -0 tie with 0.
@@ -32,6 +35,29 @@ pub fn score_of(key: Key) -> f32 {
 pub fn end_of_keys(threshold: Threshold) -> Key {
     let rank = Key::from(rank_of(threshold.value)) + Key::from(threshold.is_inclusive);
     if threshold.value.is_nan() { 0 } else { rank << 32 }
+}
+
+/// Whether any score is at least the threshold's value, as each that passes is.
+pub fn any_reaches(cpu: &Cpu, scores: &[f32], threshold: Threshold) -> bool {
+    let (groups, tail) = scores.as_chunks();
+    dispatch!(cpu.level, simd => {
+        for values in groups {
+            if reaching(simd, values, threshold.value) != 0 {
+                return true;
+            }
+        }
+        tail.iter().any(|&score| score >= threshold.value)
+    })
+}
+
+/// A bit for each value that is at least `floor`.
+#[inline(always)]
+fn reaching<S: Simd>(simd: S, values: &[f32; GROUP], floor: f32) -> u64 {
+    let mut bits = 0;
+    for lane in (0..GROUP).step_by(S::f32s::LEN) {
+        bits |= load(simd, &values[lane..]).simd_ge(floor).to_bitmask() << lane;
+    }
+    bits
 }
 
 /// One image's scores, [boxes, classes].
@@ -137,15 +163,11 @@ struct Best<'a> {
 impl Best<'_> {
     #[inline(always)]
     fn gather<S: Simd>(&mut self, simd: S, scores: &Scores, indices: std::ops::Range<usize>) {
-        const GROUP: usize = u64::BITS as usize;
         let (groups, tail) = scores.values[indices.clone()].as_chunks::<GROUP>();
 
         let mut floor = self.floor();
         for (group, values) in groups.iter().enumerate() {
-            let mut passing = 0;
-            for lane in (0..GROUP).step_by(S::f32s::LEN) {
-                passing |= load(simd, &values[lane..]).simd_ge(floor).to_bitmask() << lane;
-            }
+            let mut passing = reaching(simd, values, floor);
             while passing != 0 {
                 self.offer(scores.key(indices.start + group * GROUP + passing.trailing_zeros() as usize));
                 passing &= passing - 1;

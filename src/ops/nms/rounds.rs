@@ -13,7 +13,7 @@ const MOST_PROBLEMS: usize = 32;
 /// Below either of these, the walk ends about as soon as a round's two extra launches would.
 const LEAST_KEPT: usize = 256;
 const LEAST_WALKED: usize = 512;
-/// Rounds are launched whether or not candidates are left, so there are only as many as a detector is likely to need.
+/// Rounds are launched even if no candidate is left, so there are only as many as detectors tend to need.
 const CANDIDATES_PER_PICK: usize = 8;
 const MOST_ROUNDS: usize = 32;
 /// About as many as the largest GPU runs at once.
@@ -37,7 +37,7 @@ pub struct Rounds {
 }
 
 impl Rounds {
-    /// The workspace and the number of rounds, for problems that look at up to `walked` candidates and keep up to `kept`.
+    /// The workspace and the number of rounds, for problems that keep up to `kept` of `walked` candidates.
     pub fn plan(gpu: &Gpu, problems: usize, walked: usize, kept: usize) -> Result<(Self, usize)> {
         if !(1..=MOST_PROBLEMS).contains(&problems) || kept < LEAST_KEPT || walked < LEAST_WALKED {
             return Ok((Self::default(), 0));
