@@ -2,8 +2,10 @@ import pytest
 from numpy.testing import assert_allclose
 
 from harness import sessions
+from harness.gpu_stack import REAL_GPU, GpuServer
 from harness.profiled import run_profiled
 from harness.repository import parameters
+from harness.server import Server
 
 
 @pytest.fixture
@@ -20,3 +22,12 @@ def ops_run(each_server, name):
         return ops
 
     return check
+
+
+@pytest.fixture(scope="module")
+def gpu_passes_server():
+    """Applies the passes for a GPU, and runs ORT's kernels too: on the real GPU, or else on the CPU."""
+    server = GpuServer([int(REAL_GPU)]) if REAL_GPU else Server()
+    server.environment["RUSTOPS_REHEARSE_GPU_PASSES"] = "f32"
+    with server:
+        yield server

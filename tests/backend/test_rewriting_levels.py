@@ -7,9 +7,7 @@ from numpy.testing import assert_allclose
 from harness import graphs, paths, sessions
 from harness.profiled import run_profiled
 from harness.sampling import features, proposals
-from harness.server import Server
 
-pytestmark = pytest.mark.on_real_gpu
 FUSED = "RoutedRoiAlign"
 STRIDES = (4, 8, 16)
 IMAGE = (64, 96)
@@ -123,6 +121,7 @@ def checked_ops(server, name, model, inputs):
     ],
     ids=lambda options: "_".join(map(str, options.items())),
 )
+@pytest.mark.on_real_gpu
 def test_the_levels_become_one_op(each_server, name, options):
     inputs = request_of(rotated=options.get("pooling") == "rotated")
     ops = checked_ops(each_server, name, parsed(extractor(**options)), inputs)
@@ -130,6 +129,7 @@ def test_the_levels_become_one_op(each_server, name, options):
 
 
 @pytest.mark.parametrize("count", [0, 1])
+@pytest.mark.on_real_gpu
 def test_levels_may_have_no_rois(server, name, count):
     assert checked_ops(server, name, parsed(extractor()), request_of(count))[FUSED] == 1
 
@@ -182,8 +182,9 @@ def test_rois_with_a_spare_column_are_left_alone(server, name):
     assert checked_ops(server, name, parsed(extractor(is_padded=False, columns=6)), inputs)[FUSED] == 0
 
 
-def test_a_gpu_takes_f16_without_the_casts_round_each_level(name):
-    """As a converter leaves it, with the RoIs in f32. The passes for a GPU are rehearsed on the CPU."""
+@pytest.mark.gpu
+def test_a_gpu_takes_f16_without_the_casts_round_each_level(gpu_passes_server, name):
+    """As a converter leaves it, with the RoIs in f32."""
     text = extractor().replace("float[2,", "float16[2,").replace("float[M", "float16[M")
     text = text.replace("value=float[1]", "value=float16[1]")
     for level in range(len(STRIDES)):
@@ -194,10 +195,7 @@ def test_a_gpu_takes_f16_without_the_casts_round_each_level(name):
         key: array if key == "rois" else array.astype(np.float16) for key, array in request_of().items()
     }
     expected = sessions.run(parsed(extractor()), {key: array.astype("f") for key, array in inputs.items()})
-    server = Server()
-    server.environment["RUSTOPS_REHEARSE_GPU_PASSES"] = "f32"
-    with server:
-        answer, ops = run_profiled(server, name, parsed(text), inputs)
+    answer, ops = run_profiled(gpu_passes_server, name, parsed(text), inputs)
     # Half of f16's step below 1.
     assert_allclose(answer["y"], expected["y"], atol=2**-12 + 1e-5)
     assert (answer["y"].dtype, ops[FUSED], ops["Cast"]) == (np.float16, 1, 1)

@@ -14,6 +14,7 @@ from harness.profiled import run_profiled
 
 pytestmark = pytest.mark.on_gpu
 LIMITS = {"keep": np.int64([7]), "iou": np.float32([0.4]), "score": np.float32([1e-4])}
+ONE_INSTANCE = "instance_group { count: 1 kind: KIND_CPU }"
 MOST = np.iinfo(np.int64).max
 
 
@@ -73,7 +74,7 @@ def test_any_limit_may_be_absent(each_server, name, limits, are_fed):
     limits = limits.split(",") if limits else []
     given = {key: LIMITS[key] for key in limits if key}
     model, inputs = (nms(limits), crowd() | given) if are_fed else (nms(limits, given), crowd())
-    answer, ops = run_profiled(each_server, name, model, inputs)
+    answer, ops = run_profiled(each_server, name, model, inputs, ONE_INSTANCE)
     assert_array_equal(answer["rows"], sessions.run(model, inputs)["rows"], strict=True)
     assert (len(answer["rows"]) > 0) == ("keep" in limits)
     assert (ops["StandardNMS"], ops["NonMaxSuppression"]) == (1, 0)

@@ -9,12 +9,14 @@ from numpy.testing import assert_allclose
 from onnx import helper, numpy_helper
 from onnxruntime.capi.onnxruntime_pybind11_state import Fail, InvalidArgument, RuntimeException
 
+from gpu_check.serving import NO_TF32
 from harness import graphs, sessions
 from harness.deform_conv import Layer
 from harness.profiled import run_profiled
 from harness.sampling import proposals, uniform
 
 ATTENTION = "TracedDeformableAttention"
+ONE_INSTANCE = "instance_group { count: 1 kind: KIND_CPU }"
 TRACED = np.load(Path(__file__).parents[1] / "oracles/traced_attention.npz")
 
 
@@ -121,6 +123,48 @@ def test_roi_align_that_stays(ops_run, dtype, options):
     assert (ops["StandardRoiAlign"], ops["RoiAlign"]) == (0, 1)
 
 
+def sampling_node(op, dtype):
+    """A model and its inputs, whose values f16 holds exactly."""
+    layer = Layer(4, 6, (7, 9))
+    tensors = {
+        "DeformConv": layer.tensors(),
+        "GridSample": {"x": uniform(-1, 1, 2, 3, 4, 5), "grid": uniform(-1.2, 1.2, 2, 9, 8, 2)},
+        "RoiAlign": regions(),
+    }[op]
+    for key, array in tensors.items():
+        tensors[key] = array.astype(np.float16).astype(dtype) if array.dtype.kind == "f" else array
+    if op == "DeformConv":
+        return layer.standard(tensors), graphs.feed(tensors, ("weight", "bias"))
+    return standard(op, tensors, 16, **{"spatial_scale": 0.25} if op == "RoiAlign" else {}), tensors
+
+
+def check_sampling_node(server, name, op, dtype):
+    [expected] = sessions.run(*sampling_node(op, np.float32)).values()
+    answer, ops = run_profiled(server, name, *sampling_node(op, dtype), ONE_INSTANCE + NO_TF32)
+    [answer] = answer.values()
+    assert (answer.dtype, ops[op]) == (dtype, 0)
+    tolerance = 1e-5 if dtype == np.float32 else 2e-3
+    assert_allclose(answer, expected, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [np.float32, np.float16])
+@pytest.mark.parametrize("op", ["GridSample", "RoiAlign"])
+def test_a_gpu_samples_with_our_kernels(each_gpu_server, name, op, dtype):
+    check_sampling_node(each_gpu_server, name, op, dtype)
+
+
+@pytest.mark.gpu
+def test_a_gpu_runs_deform_conv_on_our_kernels(each_gpu_server, name):
+    check_sampling_node(each_gpu_server, name, "DeformConv", np.float32)
+
+
+@pytest.mark.gpu
+def test_a_gpu_takes_deform_conv_in_f16(gpu_passes_server, name):
+    """It gets Transposes round it, which the simulator would skip."""
+    check_sampling_node(gpu_passes_server, name, "DeformConv", np.float16)
+
+
 def traced(case):
     """The model, its inputs, and mmcv's output."""
     arrays = {key.split("/")[1]: TRACED[key] for key in TRACED if key.startswith(f"{case}/")}
@@ -134,6 +178,23 @@ def test_traced_attention(each_server, name, case):
     answer, ops = run_profiled(each_server, name, model, inputs)
     assert_allclose(answer["output"], expected, atol=1e-5)
     assert (ops[ATTENTION], ops["grid_sampler"] + ops["GridSample"] + ops["ReduceSum"]) == (1, 0)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("dtype", "tolerance"), [(np.float32, 1e-5), (np.float16, 1e-2)])
+def test_traced_attention_for_a_gpu(gpu_passes_server, name, dtype, tolerance):
+    """In f16 a location is off by up to a 2,000th of the map."""
+    model, inputs, expected = traced("standard")
+    graph = model.graph
+    for tensor in (*graph.initializer, *(own.t for node in graph.node for own in node.attribute)):
+        if tensor.data_type == onnx.TensorProto.FLOAT:
+            tensor.CopyFrom(numpy_helper.from_array(numpy_helper.to_array(tensor).astype(dtype), tensor.name))
+    for port in (*graph.input, *graph.output):
+        port.type.tensor_type.elem_type = helper.np_dtype_to_tensor_dtype(np.dtype(dtype))
+    inputs = {key: array.astype(dtype) for key, array in inputs.items()}
+    answer, ops = run_profiled(gpu_passes_server, name, model, inputs)
+    assert_allclose(answer["output"], expected, atol=tolerance)
+    assert (ops[ATTENTION], ops["grid_sampler"] + ops["GridSample"]) == (1, 0)
 
 
 def test_an_exposed_sample_is_still_computed(ops_run):
