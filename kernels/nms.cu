@@ -3,9 +3,9 @@
 // The whole GPU lists the scores that pass. Then a block for each problem walks them from the best down, as the
 // CPU does, and stops when the output is full.
 //
-// A few problems that keep many boxes would leave most of the GPU idle, so they start with rounds: the block ranks
-// the next few thousand candidates, the whole GPU compares them, and the block settles which survive. The host cannot
-// know how many rounds are needed, so the block walks whatever the last one leaves.
+// A few problems that keep many boxes would leave most of the GPU idle, so they start with rounds: the block
+// ranks the next few thousand candidates, the whole GPU compares them, and the block settles which survive.
+// The host cannot know how many rounds are needed, so the block walks whatever the last one leaves.
 #include "picks.cuh"
 
 struct Candidates {
@@ -79,7 +79,7 @@ struct Rounds {
     // Both [problems, room], best first.
     Contender* contenders;
     Standing* standings;
-    // [problems, room / WARP, room]: for each candidate, those of each heat that are ahead and would suppress it.
+    // [problems, room / WARP, room]: for each candidate, those ahead in each heat that would suppress it.
     unsigned* rivals;
     int room, blocks_per_problem;
     bool is_first, is_last;
@@ -106,7 +106,8 @@ struct Suppress {
 
     template <typename Overlap>
     __device__ bool loses(Overlap overlap, const Contender& own, const Contender& leader) const {
-        return (is_class_agnostic || leader.label == own.label) && overlap.iou(own.outline, leader.outline) > bar;
+        bool competes = is_class_agnostic || leader.label == own.label;
+        return competes && overlap.iou(own.outline, leader.outline) > bar;
     }
 };
 
@@ -186,7 +187,8 @@ __device__ void enter_round(const Suppress& p, Overlap overlap, const Key* keys,
         Pick pick = p.keying.pick(keys[index]);
         int entry = blockIdx.x * p.rounds.room + index;
         p.rounds.contenders[entry] = {overlap.outline(p.boxes.decode(blockIdx.x, pick)), pick.label};
-        p.rounds.standings[entry] = {pick, p.seen ? p.seen[blockIdx.x * p.keying.classes + pick.label] : 0, false};
+        int classmates = p.seen ? p.seen[blockIdx.x * p.keying.classes + pick.label] : 0;
+        p.rounds.standings[entry] = {pick, classmates, false};
     }
 }
 
@@ -198,16 +200,18 @@ __device__ void compare_round(const Suppress& p, Overlap overlap) {
     int count = rounds.progress[problem].pending, kept = rounds.progress[problem].kept;
     int heats = (count + WARP - 1) / WARP, kept_heats = (kept + WARP - 1) / WARP;
     const Contender* contenders = rounds.contenders + problem * rounds.room;
-    for (int tile = thread_index() % threads / WARP; tile < heats * (kept_heats + heats); tile += threads / WARP) {
+    int tiles = heats * (kept_heats + heats);
+    for (int tile = thread_index() % threads / WARP; tile < tiles; tile += threads / WARP) {
         bool are_kept = tile / heats < kept_heats;
-        int index = tile % heats * WARP + threadIdx.x % WARP, heat = tile / heats - (are_kept ? 0 : kept_heats);
+        int index = tile % heats * WARP + threadIdx.x % WARP;
+        int heat = tile / heats - (are_kept ? 0 : kept_heats);
         if (index >= count || (!are_kept && heat * WARP > index)) continue;
-        const Contender* leaders = (are_kept ? p.kept + problem * p.picks.capacity : contenders) + heat * WARP;
+        const Contender* leaders = are_kept ? p.kept + problem * p.picks.capacity : contenders;
         Contender own = contenders[index];
         unsigned rivals = 0;
         int classmates = 0, ahead = min((are_kept ? kept : index) - heat * WARP, WARP);
         for (int place = 0; place < ahead; place++) {
-            Contender leader = leaders[place];
+            Contender leader = leaders[heat * WARP + place];
             rivals |= (unsigned)p.loses(overlap, own, leader) << place;
             classmates += leader.label == own.label;
         }
@@ -221,16 +225,18 @@ __device__ void compare_round(const Suppress& p, Overlap overlap) {
     }
 }
 
-// Whether each thread's candidate survives those of the threads before it. `rivals` has its word for warp w at
-// w * stride, and `alive` gets a word for each warp.
+// Whether each thread's candidate survives those of the threads before it. `rivals` has its word for warp w
+// at w * stride, and `alive` gets a word for each warp.
 //
-// All candidates answer to a guess at who survives, until it stops changing. Each pass puts at least one more warp
-// right, and chains of suppression are short, so a few passes do.
+// All candidates answer to a guess at who survives, until it stops changing. Each pass puts at least one
+// more warp right, and chains of suppression are short, so a few passes do.
 __device__ bool survives(bool is_running, const unsigned* rivals, int stride, unsigned* alive) {
     int lane = threadIdx.x % WARP, warp = threadIdx.x / WARP;
     unsigned of_warp[WARP], mates = is_running ? rivals[warp * stride] : 0, guess = 0;
 #pragma unroll
-    for (int other = 0; other < WARP; other++) of_warp[other] = is_running && other < warp ? rivals[other * stride] : 0;
+    for (int other = 0; other < WARP; other++) {
+        of_warp[other] = is_running && other < warp ? rivals[other * stride] : 0;
+    }
     for (bool has_changed = true; has_changed;) {
         if (lane == 0) alive[warp] = guess;
         __syncthreads();
@@ -282,9 +288,12 @@ __device__ void suppress(const Suppress& p, Overlap overlap) {
     __shared__ Key small_batch[SHARED_KEYS];
     const Rounds& rounds = p.rounds;
     int kept = 0;
-    if (!rounds.is_first) kept = settle_round(p, rounds.progress[blockIdx.x].pending, rounds.progress[blockIdx.x].kept);
+    if (!rounds.is_first) {
+        kept = settle_round(p, rounds.progress[blockIdx.x].pending, rounds.progress[blockIdx.x].kept);
+    }
     int start = blockIdx.x * p.keying.boxes * p.keying.classes, total = p.key_counts[blockIdx.x];
-    Progress progress = rounds.is_first ? Progress{0, total, min(total, p.per_problem)} : rounds.progress[blockIdx.x];
+    Progress progress =
+        rounds.is_first ? Progress{0, total, min(total, p.per_problem)} : rounds.progress[blockIdx.x];
     Ranking ranking = {p.keys + start, total, progress.remaining, progress.start, p.keying.end};
     int allowed = progress.allowed;
     if (!rounds.is_last) {
@@ -293,7 +302,9 @@ __device__ void suppress(const Suppress& p, Overlap overlap) {
         enter_round(p, overlap, small_batch, count);
         // Others may still be reading the progress.
         __syncthreads();
-        if (threadIdx.x == 0) rounds.progress[blockIdx.x] = {ranking.start, ranking.remaining, allowed - count, kept, count};
+        if (threadIdx.x == 0) {
+            rounds.progress[blockIdx.x] = {ranking.start, ranking.remaining, allowed - count, kept, count};
+        }
         return;
     }
     int room = min(p.picks.capacity, SHARED_KEYS / CANDIDATES_PER_PICK) * CANDIDATES_PER_PICK;

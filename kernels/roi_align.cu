@@ -37,7 +37,9 @@ struct Pooling {
 };
 
 // Here and below, a RoI comes without its image index.
-__device__ Floats roi_at(const Pooling& p, long long index) { return p.rois + index * p.roi_len + !p.image_indices; }
+__device__ Floats roi_at(const Pooling& p, long long index) {
+    return p.rois + index * p.roi_len + !p.image_indices;
+}
 
 // Negative for NaN.
 __device__ long long image_of(const Pooling& p, int index) {

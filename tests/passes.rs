@@ -129,8 +129,8 @@ fn a_sampler_moves_only_if_it_is_certain_to_be_f32() {
 #[test]
 fn malformed_graphs_keep_their_output() {
     const OPS: &str = "Add BatchNormalization Clip Concat Conv ConvTranspose DeformConv Gather GridSample Identity \
-        MMCVDeformConv2d MMCVModulatedDeformConv2d Mul NonMaxSuppression Relu Reshape RoiAlign ScatterND Shape \
-        Sigmoid Slice Split Transpose";
+        MMCVDeformConv2d MMCVModulatedDeformConv2d Mul NonMaxSuppression Relu Reshape RoiAlign ScatterND \
+        Shape Sigmoid Slice Split Transpose";
     let (names, values) = (OPS.split(' ').collect::<Vec<_>>(), ["a", "b", "c", "y", "x", "weight", ""]);
     let mut rng = fastrand::Rng::with_seed(7);
     for _ in 0..3000 {

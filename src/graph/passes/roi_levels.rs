@@ -1,6 +1,6 @@
 //! mmdeploy's RoI extractor picks out each level's RoIs, pools them, and scatters the results into zeros.
 //!
-//! The nodes are matched backwards from the last. Those that work out the levels stay, so no RoI changes level.
+//! The nodes are matched backwards from the last. Those that work out each RoI's level stay.
 
 use std::collections::HashSet;
 
@@ -22,7 +22,7 @@ const MOST_STEPS: usize = 100;
 
 const ELEMENTWISE: [&str; 9] = ["Add", "Sub", "Mul", "Div", "Sqrt", "Log", "Floor", "Clip", "Cast"];
 
-/// A model that was converted to f16 has these casts round each RoiAlign. Our op computes in f32 without them.
+/// A model converted to f16 has these casts round each RoiAlign. Our op computes in f32 without them.
 const WIDENING: [DType; 2] = [DType::F16, DType::F32];
 const NARROWING: [DType; 2] = [DType::F32, DType::F16];
 
@@ -196,7 +196,7 @@ fn counted_by_zeros<'a>(editor: &'a Editor, zeros: &str) -> Option<&'a str> {
     measured(editor, shape).filter(|_| is_zero && evaluate(editor, axis) == Some(0))
 }
 
-/// The vectors that `rois` is stacked from, as it is when they are rescaled. There are none if it is `source` itself.
+/// The vectors that `rois` is stacked from, as it is when rescaled. There are none if it is `source`.
 fn columns_of<'a>(editor: &'a Editor, source: &str, rois: &str) -> Option<Vec<&'a str>> {
     let parts = if rois == source { &[] } else { joined(editor, rois, &[1, -1])? };
     parts.iter().map(|part| before_axis(editor, part, "Unsqueeze")).collect()

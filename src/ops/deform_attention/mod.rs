@@ -70,8 +70,8 @@ struct Attention {
 }
 
 impl Sizes {
-    /// The sizes, and the number of levels that share the points. `inputs` numbers the value, the locations and the
-    /// weights.
+    /// The sizes, and the number of levels that share the points. `inputs` numbers the value, the
+    /// locations and the weights.
     fn of_levels<Device>(
         call: &Call<Device>,
         [value, locations, weights]: [usize; 3],

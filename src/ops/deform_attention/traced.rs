@@ -1,4 +1,4 @@
-//! What a traced attention becomes. Its levels' sizes are on the host, so a GPU gets them as kernel parameters.
+//! What a traced attention becomes. Its levels' sizes are on the host, so a GPU gets them as parameters.
 
 use super::cuda::Sums;
 use super::{OUTPUT, Sizes, cpu};

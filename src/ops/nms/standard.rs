@@ -36,7 +36,7 @@ struct Standard {
 }
 
 impl Standard {
-    /// `read` copies an input. As in ONNX Runtime, only its first value counts, and an empty one is absent.
+    /// `read` copies an input. Only its first value counts, as in ONNX Runtime. An empty one is absent.
     fn listing<Device>(
         &self,
         call: &Call<Device>,
