@@ -1,6 +1,6 @@
 //! mmdeploy's RoI extractor picks out each level's RoIs, pools them, and scatters the results into zeros.
 //!
-//! The nodes are matched backwards from the last. Those that work out the levels stay, so each RoI gets the same one.
+//! The nodes are matched backwards from the last. Those that work out each RoI's level stay.
 
 use std::collections::HashSet;
 
@@ -22,7 +22,7 @@ const MOST_STEPS: usize = 100;
 
 const ELEMENTWISE: [&str; 9] = ["Add", "Sub", "Mul", "Div", "Sqrt", "Log", "Floor", "Clip", "Cast"];
 
-/// A model that was converted to f16 has these casts round each RoiAlign. Our op computes in f32 without them.
+/// A model converted to f16 has these casts round each RoiAlign. Our op computes in f32 without them.
 const WIDENING: [DType; 2] = [DType::F16, DType::F32];
 const NARROWING: [DType; 2] = [DType::F32, DType::F16];
 
@@ -66,9 +66,9 @@ pub fn fuse(editor: &mut Editor, index: usize, known: &Context) -> Option<()> {
 
     let source = counted_by_zeros(editor, zeros)?;
     let highest = made_by(editor, before(editor, routes, "Cast")?, "Clip")?.input.get(2)?;
-    let output = &last.output[0];
+    let (output, columns) = (&last.output[0], columns_of(editor, source, rois)?);
     let fits = single_number(editor, highest)? == (levels.len() - 1) as f64
-        && are_columns(editor, source, columns_of(editor, source, rois)?.into_iter().chain([routes]))
+        && are_columns(editor, source, columns.iter().copied().chain([routes]))
         && is_adoptable(known, output)
         && levels.iter().zip(0..).all(|(level, number)| {
             (level.number, level.rows.rois, level.rows.levels) == (number, first.rows.rois, first.rows.levels)
@@ -79,7 +79,11 @@ pub fn fuse(editor: &mut Editor, index: usize, known: &Context) -> Option<()> {
     let shapes = known.shapes.get_or_init(|| Shapes::infer(editor));
     let [_, sizes @ ..] = shapes.of::<4>(zeros)?;
     let side = |name| int_attribute(&first.pooling, name, 0).map(Size::fixed);
-    let fits = sizes[1..] == [side("output_height")?, side("output_width")?]
+    // The Gathers before a standard RoiAlign would pass over spare columns, which our op refuses.
+    let width =
+        shapes.of::<2>(first.rows.rois).map_or(Some(columns.len() as i64), |[_, width]| width.number());
+    let fits = width? == 5 + int_attribute(&first.pooling, "rotated", 0)?
+        && sizes[1..] == [side("output_height")?, side("output_width")?]
         && levels.iter().all(|level| shapes.content(level.result_sizes) == Some(sizes));
     fits.then_some(())?;
 
@@ -192,7 +196,7 @@ fn counted_by_zeros<'a>(editor: &'a Editor, zeros: &str) -> Option<&'a str> {
     measured(editor, shape).filter(|_| is_zero && evaluate(editor, axis) == Some(0))
 }
 
-/// The vectors that `rois` is stacked from, as it is when they are rescaled. There are none if it is `source` itself.
+/// The vectors that `rois` is stacked from, as it is when rescaled. There are none if it is `source`.
 fn columns_of<'a>(editor: &'a Editor, source: &str, rois: &str) -> Option<Vec<&'a str>> {
     let parts = if rois == source { &[] } else { joined(editor, rois, &[1, -1])? };
     parts.iter().map(|part| before_axis(editor, part, "Unsqueeze")).collect()

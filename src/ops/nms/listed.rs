@@ -5,7 +5,7 @@ use fearless_simd::dispatch;
 
 use super::greedy::{Kept, Lists, Pick, suppress};
 use super::overlap::{Kind, Overlap, Rotated, Upright, coordinates, corners_around};
-use super::ranking::{Ranking, Scores, score_of};
+use super::ranking::{Ranking, Scores, any_reaches, score_of};
 use super::{BOXES, Rules, SCORES, Threshold, cuda, examples};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
@@ -65,8 +65,9 @@ fn class_major<Device>(call: &Call<Device>, width: usize) -> Result<[usize; 3]> 
     Ok([if boxes == 0 { 0 } else { images }, classes, boxes])
 }
 
-/// Checks the work on lists of `count` scores, of which up to `keep` that pass `bar` may be kept, and returns the most
-/// that one list keeps. `candidates` goes from the number that pass to the number of boxes compared with those kept.
+/// Checks the work on lists of `count` scores, of which up to `keep` that pass `bar` may be kept, and returns
+/// the most that one list keeps. `candidates` goes from the number that pass to the number of boxes compared
+/// with those kept.
 fn most_kept(
     call: &Call<Cpu>,
     scores: &[f32],
@@ -141,6 +142,10 @@ impl Op for Listing {
                 if self.is_centred { corners_around(given) } else { given }
             };
             let scores = Scores::of_one_class(&scores[task * count..][..count]);
+            // Most classes are not in the picture, and need no scratch space.
+            if !any_reaches(cpu, scores.values, self.rules.score) {
+                return Ok(0);
+            }
             match self.kind {
                 Kind::Upright(overlap) => suppress(cpu, overlap, &self.rules, scores, locate, picks),
                 Kind::Rotated => suppress(cpu, Rotated, &self.rules, scores, locate, picks),
