@@ -93,8 +93,8 @@ impl Lane {
 
 /// Copies that involve a GPU are queued, and are complete only after [`wait`](Self::wait).
 pub struct Mover {
-    /// A GPU instance has its own, which orders all its copies with its kernels. A CPU instance has one for each
-    /// device that requests have used.
+    /// A GPU instance has its own, which orders all its copies with its kernels. A CPU instance has one for
+    /// each device that requests have used.
     lanes: Vec<Lane>,
     is_on_gpu: bool,
     pinning: Pinning,
@@ -189,7 +189,8 @@ impl Mover {
         Ok(staged)
     }
 
-    /// Ends a batch that a panic has cut short, if there is one. Its responses have gone, so they get no more bytes.
+    /// Ends a batch that a panic has cut short, if there is one. Its responses have gone, so they get no more
+    /// bytes.
     pub fn recover(&mut self) {
         self.lanes.iter_mut().filter_map(|lane| lane.relay.as_mut()).for_each(Relay::abandon);
         let _ = self.wait();

@@ -65,8 +65,8 @@ pub struct Graph {
 }
 
 impl Graph {
-    /// Records what `work` queues on a [capturable](Stream::capturable) stream, and runs none of it. Its nodes
-    /// must have run on the stream before, at the same sizes. `None` means that this is a bad moment.
+    /// Records what `work` queues on a [capturable](Stream::capturable) stream, and runs none of it. Its
+    /// nodes must have run on the stream before, at the same sizes. `None` means that this is a bad moment.
     ///
     /// # Safety
     /// Pinned memory that `work` copies to the device still holds those bytes when it returns.

@@ -1,6 +1,7 @@
 //! Copies between pageable memory and a GPU, by way of pinned memory that is reused.
 //!
-//! The driver would block on each of them. Here the host fills or empties one slot while the GPU works on others.
+//! The driver would block on each of them. Here the host fills or empties one slot while the GPU works on
+//! others.
 
 use std::ptr;
 use std::sync::Arc;

@@ -1,7 +1,7 @@
 //! Faults on another program's stream, where nothing tells us that a run has ended.
 //!
-//! Only a wait lets an op fail its run. But a session runs its nodes in the same order each time, so once one run
-//! has shown that route, only the last node that can raise a fault waits, on behalf of all.
+//! Only a wait lets an op fail its run. But a session runs its nodes in the same order each time, so once one
+//! run has shown that route, only the last node that can raise a fault waits, on behalf of all.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::Write;

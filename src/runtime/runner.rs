@@ -100,7 +100,8 @@ impl Runner {
     pub fn run(&mut self, inputs: &[(&CStr, Value)], outputs: &[(&CStr, Destination)]) -> Result<Vec<Value>> {
         let Some(gpu) = &self.session.options.gpu else { return self.run_on_host(inputs, outputs) };
         if gpu.stream.is_capturable() {
-            // With no node on the GPU, ORT copies inputs on the default stream, which does not wait for this one.
+            // With no node on the GPU, ORT copies inputs on the default stream, which does not wait for this
+            // one.
             gpu.stream.synchronize()?;
         }
         let shapes = self.replays.as_mut().map(|replays| replays.before_plain_run(inputs, outputs));

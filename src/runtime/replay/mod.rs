@@ -1,7 +1,8 @@
 //! Runs on repeated shapes, as CUDA graphs.
 //!
-//! We capture ORT's run ourselves. Its `enable_cuda_graph` refuses any model that copies a computed size to the
-//! GPU, never frees a graph, and in older releases leaves graphs reading pinned memory that other shapes reuse.
+//! We capture ORT's run ourselves. Its `enable_cuda_graph` refuses any model that copies a computed size to
+//! the GPU, never frees a graph, and in older releases leaves graphs reading pinned memory that other shapes
+//! reuse.
 
 mod host_copy;
 mod shapes;
@@ -53,7 +54,8 @@ pub fn log_refusal(options: &SessionOptions, reason: &str) {
 }
 
 impl Runner {
-    /// Whether [`run_or_replay`](Self::run_or_replay) may use graphs. They need inputs that stay at one address.
+    /// Whether [`run_or_replay`](Self::run_or_replay) may use graphs. They need inputs that stay at one
+    /// address.
     pub fn replays(&self) -> bool {
         self.replays.is_some()
     }
@@ -77,7 +79,8 @@ impl Runner {
         let key = Key::of(inputs, outputs);
         if let Some(Replay { graph, outputs, .. }) = replays.find(&key, inputs) {
             let outputs = outputs.clone();
-            // SAFETY: the arena frees nothing, and as the caller promises, none of it is in use but the weights.
+            // SAFETY: the arena frees nothing, and as the caller promises, none of it is in use but the
+            // weights.
             unsafe {
                 graph.launch()?;
                 return outputs.into_iter().map(|(dtype, shape, at)| self.borrow(dtype, shape, at)).collect();

@@ -92,7 +92,8 @@ impl Replays {
         *runs = runs.saturating_add(1);
     }
 
-    /// Captures cost time, and ORT keeps a little pinned memory from each. So they get rarer as graphs are lost.
+    /// Captures cost time, and ORT keeps a little pinned memory from each. So they get rarer as graphs are
+    /// lost.
     pub fn is_worth_capturing(&self, key: &Key) -> bool {
         let patience = 2u32.saturating_pow(1 + self.losses / 4).min(MOST_PATIENCE);
         let has_room = self.graphs.len() < MOST_GRAPHS || self.idlest().is_some();
