@@ -1,4 +1,4 @@
-"""Every kernel against its reference and the CPU, then timings. Needs only Python, a driver and cuBLAS."""
+"""Every kernel against its reference, then timings. Needs only Python, a driver, cuBLAS and cuDNN."""
 
 import importlib.util
 import json

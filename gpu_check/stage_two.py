@@ -10,7 +10,7 @@ from functools import partial
 import numpy as np
 import onnx
 
-from gpu_check import data_sets, layout, model_timings, peers, serving
+from gpu_check import data_sets, detection_timings, layout, model_timings, peers, serving
 from gpu_check.model_timings import Subject
 from gpu_check.report import Report, output_of
 from harness import graphs, networks, paths, sessions
@@ -50,6 +50,8 @@ def run(report: Report, on_gpu: bool) -> None:
         peers.check_the_profile(model, inputs, on_gpu)
     with report.check("the timed layers"):
         peers.time_the_op(on_gpu)
+    with report.check("the timed detection ops"):
+        detection_timings.run(on_gpu)
     if dbnetpp:
         with report.check("DBNet++ with the op library"):
             peers.check_the_profile(dbnetpp.model, dbnetpp.inputs, on_gpu)

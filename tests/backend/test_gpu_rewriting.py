@@ -3,6 +3,9 @@
 They run on CPU instances as a rehearsal, or on the GPU where there is one.
 """
 
+import os
+from functools import partial
+
 import numpy as np
 import onnx
 import pytest
@@ -180,6 +183,40 @@ LEFT = {
 def test_other_layers_stay_with_onnx_runtime(ops_run, op):
     ops = ops_run(between_convs(LEFT[op]))
     assert (ops[op], ops["ChannelsLastConv"]) == (1, 2)
+
+
+def random_network(seed):
+    """Layers of one size, whose maps and weights have any number of readers."""
+    net, rng = Network(WIDTH), np.random.default_rng(seed)
+    weight = net.random(WIDTH, WIDTH, 3, 3, scale=0.1)
+    aliases = [weight, net.op("Identity", weight)]
+    maps = ["x"]
+
+    def earlier():
+        return maps[max(0, len(maps) - rng.geometric(0.5))]
+
+    layers = [
+        lambda y: net.conv(y, WIDTH, kernel=rng.choice([1, 3]).item(), group=rng.choice([1, 2, 8]).item()),
+        lambda y: net.op("Conv", y, aliases[rng.integers(2)], pads=[1] * 4),
+        lambda y: net.conv(net.op("Concat", y, earlier(), axis=1, channels=2 * WIDTH), WIDTH, kernel=1),
+        lambda y: net.op("Add", y, earlier()),
+        lambda y: net.op("Add", net.conv(y, WIDTH), earlier()),
+        lambda y: net.op("Mul", net.op("Sigmoid", earlier()), y),
+        lambda y: net.op("Mul", net.random(1, WIDTH, 1, 1), y, channels=WIDTH),
+        lambda y: net.op(rng.choice(["Relu", "LeakyRelu", "Identity", "Softsign"]).item(), y),
+        lambda y: net.op("Relu", net.batch_norm(y)),
+        lambda y: net.up_conv(net.pool(y), WIDTH),
+        lambda y: net.op("Resize", net.pool(y), "", "", net.op("Shape", earlier()), **NEAREST),
+        partial(squeeze_and_excite, net),
+    ]
+    for _ in range(14):
+        maps.append(layers[rng.integers(len(layers))](earlier()))
+    return net.model(sorted({maps[-1], *rng.choice(maps[1:], 2).tolist()}))
+
+
+@pytest.mark.parametrize("seed", range(int(os.environ.get("RUSTOPS_TEST_SEEDS", 12))))
+def test_random_networks(ops_run, seed):
+    ops_run(random_network(seed), tf32=seed % 4 > 0)
 
 
 def test_a_lone_convolution_stays_with_onnx_runtime(ops_run):

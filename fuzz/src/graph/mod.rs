@@ -8,9 +8,9 @@ use std::collections::HashSet;
 use arbitrary::Unstructured;
 use protobuf::Message;
 use rustops::graph::nodes::all_nodes;
-use rustops::graph::onnx::{Graph, ValueInfo};
+use rustops::graph::onnx::{Graph, Model, ValueInfo};
 use rustops::graph::order::writes;
-use rustops::graph::{self, Rewrite, Rows, Signature};
+use rustops::graph::{self, Rewrite, Rows, Signature, Target};
 
 pub fn check(data: &[u8]) {
     if let Ok(file) = model_file(&mut Unstructured::new(data)) {
@@ -35,10 +35,18 @@ fn model_file(source: &mut Unstructured) -> arbitrary::Result<Vec<u8>> {
     Ok(file)
 }
 
+/// Returns the rewrites for the CPU.
 fn load(file: Vec<u8>) -> rustops::Result<Vec<Rewrite>> {
     let original = graph::parse(&file.into())?;
-    Signature::of(&original).batching_obstacle();
-    graph::refuse_private_ops(&original)?;
+    for has_tf32 in [false, true] {
+        prepare(&original, Target::Cuda, has_tf32).ok();
+    }
+    prepare(&original, Target::Cpu, false)
+}
+
+fn prepare(original: &Model, target: Target, has_tf32: bool) -> rustops::Result<Vec<Rewrite>> {
+    Signature::of(original).batching_obstacle();
+    graph::refuse_private_ops(original)?;
     let mut model = original.clone();
     // `rustops inspect` also shows the passes what is not valid.
     let is_valid = graph::validate(&mut model).is_ok();
@@ -47,20 +55,26 @@ fn load(file: Vec<u8>) -> rustops::Result<Vec<Rewrite>> {
     let rows = Rows::follow(&model);
     rows.batching_obstacle().or(rows.stacking_obstacle(|_| true));
     graph::claim(&mut model)?;
-    let rewrites = graph::optimize(&mut model, graph::Target::Cpu, false).rewrites;
+    let rewrites = graph::optimize(&mut model, target, has_tf32).rewrites;
     graph::replace_lacking(&mut model, &|_, _, _| true)?;
-    graph::add_guards(&mut model, 19, graph::Target::Cpu)?;
+    graph::add_guards(&mut model, 19, target)?;
+    assert!(
+        target == Target::Cpu
+            || !all_nodes(&model)
+                .iter()
+                .any(|node| node.is_ours("PackedConv") || node.is_ours("PackedUpConv"))
+    );
     graph::has_static_output_shapes(&model);
 
     assert_eq!(model.graph.output, original.graph.output);
     // The names that loading makes up have "rustops" in them.
     let takes_our_names =
-        all_nodes(&original).into_iter().flat_map(writes).any(|name| name.contains("rustops"));
+        all_nodes(original).into_iter().flat_map(writes).any(|name| name.contains("rustops"));
     if is_valid && !takes_our_names && is_well_formed(&original.graph, &HashSet::new()) {
         assert!(is_well_formed(&model.graph, &HashSet::new()), "{:?}", model.graph.node);
         let required =
             |model| Vec::from_iter(Signature::of(model).required_inputs().map(|input| input.name.clone()));
-        assert_eq!(required(&model), required(&original));
+        assert_eq!(required(&model), required(original));
         graph::validate(&mut model).expect("every constant keeps its data");
     }
     Ok(rewrites)
