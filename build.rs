@@ -1,10 +1,10 @@
 //! Generates the ONNX message types, and compiles the CUDA kernels if there is a compiler.
 
-#[path = "build/kernels.rs"]
+#[path = "kernels/build/kernels.rs"]
 mod kernels;
-#[path = "build/nvcc.rs"]
+#[path = "kernels/build/nvcc.rs"]
 mod nvcc;
-#[path = "build/wheels.rs"]
+#[path = "kernels/build/wheels.rs"]
 mod wheels;
 
 use std::path::PathBuf;

@@ -287,6 +287,28 @@ fn loading_checks_each_cuda_kernel_once_and_logs_ops_that_have_none() {
     );
 }
 
+/// A GPU's Gather reads 0 at a wrong index, which here would be the divisor on the CPU.
+#[test]
+fn a_guard_before_a_cpu_kernel_fails_on_the_cpu() {
+    let mut file = one_node(Node::of("", "Mod", &["x", "x"], &["y"]));
+    let graph = file.model.graph.mut_or_insert_default();
+    graph.input[0] = ValueInfo::of("x", DType::U8, None);
+    graph.output[0] = ValueInfo::of("y", DType::U8, None);
+    let gpu = Gpu { stream: Arc::new(Stream::new(0).unwrap()), cuda: Options::new(), tensorrt: None };
+    let session = Session::load(*RUNTIME, file, SessionOptions { gpu: Some(gpu), ..Default::default() });
+    let mut runner = Runner::new(Arc::new(session.unwrap())).unwrap();
+    let mut remainders = |numbers: &[u8]| -> Result<Vec<u8>> {
+        // SAFETY: the numbers outlive the run.
+        let x = unsafe { runner.borrow(DType::U8, vec![numbers.len()], Region::of(numbers))? };
+        let results = runner.run(&[(c"x", x)], &[(c"y", Destination::Anywhere(Place::Host))])?;
+        Ok(results[0].to_host()?.bytes().to_vec())
+    };
+    assert_eq!(remainders(&[3, 200]).unwrap(), [0, 0]);
+    assert!(remainders(&[]).unwrap().is_empty());
+    let message = remainders(&[3, 0]).unwrap_err().message;
+    assert!(message.contains("ArrayFeatureExtractor") && message.contains("division by zero"), "{message}");
+}
+
 /// A GPU session runs through an IoBinding, which host memory can exercise too.
 #[test]
 fn a_gpu_session_binds_new_and_given_outputs() {

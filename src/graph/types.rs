@@ -4,6 +4,7 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use super::declaration_of;
+use super::guards::CLASSICAL;
 use super::nodes::FunctionName;
 use super::onnx::{Function, Graph, Model, Node, Tensor, ValueInfo};
 use super::order::running_order;
@@ -171,6 +172,9 @@ impl<'a> Inference<'a, '_> {
         }
         if node.subgraphs().next().is_some() {
             return self.control_flow(node, scope).into_iter().map(Known::typed).collect();
+        }
+        if node.callee() == (CLASSICAL, "ArrayFeatureExtractor") {
+            return vec![Known::typed(input(0).dtype)];
         }
         if !node.is_standard() {
             return Vec::new();

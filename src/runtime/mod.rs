@@ -24,5 +24,5 @@ pub use missing_ops::OpUse;
 pub use options::{Gpu, Optimization, ProviderOptions, SessionOptions};
 pub use runner::{Destination, Runner, Stopper};
 pub use session::Session;
-pub use tensorrt_graph::STANDARD_DEFORM_CONV;
+pub use tensorrt_graph::{STANDARD_DEFORM_CONV, extend_profiles};
 pub use value::Value;

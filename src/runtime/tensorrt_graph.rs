@@ -1,5 +1,7 @@
 //! The steps of loading that only a session on TensorRT takes.
 
+use std::ops::RangeInclusive;
+
 use tracing::{info, warn};
 
 use super::{Gpu, ProviderOptions, SessionOptions};
@@ -16,8 +18,8 @@ pub const STANDARD_DEFORM_CONV: &str = "standard_deform_conv";
 /// TensorRT provider makes with the CUDA provider's default settings instead of the session's.
 pub(super) const NO_TF32: &str = "rustops_no_tf32";
 
-/// From this release on, the provider swaps the usual and the largest elements of a value that describes a shape.
-const SWAPS_SHAPE_VALUES: u32 = 23;
+/// In these releases the provider swaps the usual and the largest elements of a value that describes a shape.
+const SWAPS_SHAPE_VALUES: RangeInclusive<u32> = 23..=29;
 
 /// Comes before our nodes are claimed. Returns whether deformable convolutions are left to TensorRT.
 pub(super) fn standardize(model: &mut Model, options: &SessionOptions) -> Result<bool> {
@@ -34,6 +36,7 @@ pub(super) fn finish(model: &mut Model, options: &mut SessionOptions, release: u
     let allows_tf32 = options.gpu.as_ref().is_some_and(Gpu::allows_tf32);
     let Some(Gpu { tensorrt: Some(provider), .. }) = &mut options.gpu else { return Ok(false) };
     tensorrt::name_dimensions(model);
+    tensorrt::name_nodes(model)?;
     if !allows_tf32 {
         for_each_body(model, &mut |graph| {
             for node in graph.node.iter_mut().filter(|node| node.domain() == DOMAIN) {
@@ -46,7 +49,8 @@ pub(super) fn finish(model: &mut Model, options: &mut SessionOptions, release: u
     Ok(true)
 }
 
-fn extend_profiles(
+/// Adds to the user's `trt_profile` shapes those of the values at the cuts. `name` is the model's, for the log.
+pub fn extend_profiles(
     model: &mut Model,
     provider: &mut ProviderOptions,
     name: &str,
@@ -64,12 +68,22 @@ fn extend_profiles(
         provider.retain(|key, _| !PROFILE_KEYS.contains(&&**key));
         return Ok(());
     }
-    if carried.has_varying_shape_tensor && !carried.names_inner_values && release >= SWAPS_SHAPE_VALUES {
+    if carried.has_varying_shape_tensor
+        && !carried.names_inner_values
+        && SWAPS_SHAPE_VALUES.contains(&release)
+    {
         info!(
             "{name}: engines are tuned for trt_profile_max_shapes, since a shape passes from one to another"
         );
         given.0.values_mut().flatten().for_each(|[_, usual, most]| usual.clone_from(most));
         carried = tensorrt::carry_across_cuts(model, &given)?.unwrap_or(carried);
+    }
+    // It takes a cached engine to be stale unless the profiles name that engine's inputs and nothing else.
+    if provider.get("trt_engine_cache_enable").is_some_and(|flag| flag == "1") && carried.profiles != given {
+        warn!(
+            "{name}: ONNX Runtime builds a cut graph's engines again at each load if it has trt_profile shapes. \
+             Set trt_timing_cache_enable to shorten that, or remove the shapes"
+        );
     }
     provider.extend(PROFILE_KEYS.map(str::to_owned).into_iter().zip(carried.profiles.lists()));
     Ok(())

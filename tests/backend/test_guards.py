@@ -246,3 +246,21 @@ def test_gather_nd_with_only_batch_axes(oldest_server, name):
     )
     bad = {"x": ones(2, 1, 4), "i": np.array([[0], [1]])}
     check(oldest_server, name, model, [], [bad], "batch axes that differ")
+
+
+# The CUDA provider leaves each of these to the CPU's kernels.
+FALLBACKS = {
+    "Unique": {},
+    "GRU": {},
+    "LSTM": {"clip": 5.0},
+    "ConvTranspose": {"pads": [1, 1, 1, 0, 0, 0]},
+}
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("op", FALLBACKS)
+def test_a_node_that_a_gpu_leaves_to_the_cpu(each_gpu_server, name, op):
+    _, bad, constants, attributes = EMPTIES[op]
+    node = make_node(op, ["x", *constants], ["y"], **attributes, **FALLBACKS[op])
+    model = graphs.model([node], [value("x", [None] * len(bad))], [value("y", None)], constants, opset=17)
+    check(each_gpu_server, name, model, [], [{"x": ones(*bad)}], f"an empty input in {op} node", UNREWRITTEN)

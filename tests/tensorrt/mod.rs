@@ -6,8 +6,9 @@ use resolved::{POINTS, Resolved, Tensors, on_cpu, run};
 use rustops::graph::onnx::{Model, Node, Opset, ValueInfo};
 use rustops::graph::values::from_host;
 use rustops::graph::{DOMAIN, Extent, OnnxFile, Signature};
+use rustops::runtime::extend_profiles;
 use rustops::tensor::{DType, HostTensor};
-use serde_json::{Value, json};
+use serde_json::{Value, from_value, json};
 
 fn op(name: &str, inputs: &[&str], output: &str) -> Node {
     Node::of("", name, inputs, &[output])
@@ -107,11 +108,57 @@ fn a_shape_that_crosses_a_cut_has_its_elements_for_a_profile() {
         op("Expand", &["mean", "sizes"], "y"),
     ];
     let resolved = prepared(&residual_block(tail), profiles(RANGE));
-    // The provider swaps the last two, so they are made equal.
-    assert_eq!(
-        POINTS.map(|point| resolved.profile(point, "sizes")),
-        [[[1, 2, 5, 8]], [[3, 2, 14, 21]], [[3, 2, 14, 21]]]
-    );
+    resolved.assert_accepted();
+    resolved.assert_true(0, some_shape);
+
+    // The providers of 1.23 to 1.29 swap the last two, so there they are made equal.
+    let (usual, most) = ([2, 2, 9, 12], [3, 2, 14, 21]);
+    for (release, middle) in [(22, usual), (23, most), (29, most), (30, usual)] {
+        let (mut model, mut provider) = (resolved.model.clone(), from_value(profiles(RANGE)).unwrap());
+        extend_profiles(&mut model, &mut provider, "m", release).unwrap();
+        let extended = Resolved { model, provider, log: String::new() };
+        assert_eq!(POINTS.map(|point| extended.profile(point, "sizes")), [[[1, 2, 5, 8]], [middle], [most]]);
+    }
+}
+
+#[test]
+fn nameless_cuts_are_told_apart() {
+    let second = Node::of("mmdeploy", "LayerNorm", &["sum"], &["y"]);
+    let resolved = prepared(&residual_block(vec![second]), json!({}));
+    assert_eq!(resolved.cuts(), 2);
+    resolved.assert_accepted();
+}
+
+#[test]
+fn profiles_across_cuts_are_said_to_defeat_the_engine_cache() {
+    let cache = tempfile::tempdir().unwrap();
+    let mut options = profiles(RANGE);
+    options["trt_engine_cache_enable"] = json!("true");
+    options["trt_engine_cache_path"] = json!(cache.path());
+    let is_said =
+        |options: &Value| prepared(&plain_block(), options.clone()).log.contains("again at each load");
+    assert!(is_said(&options));
+    options["standard_deform_conv"] = json!("true");
+    assert!(!is_said(&options));
+}
+
+/// The block without its deformable convolution.
+fn standard_block(tail: Node) -> OnnxFile {
+    let mut file = residual_block(vec![tail]);
+    file.model.graph.mut_or_insert_default().node[3] = op("Neg", &["onnx::skip"], "deformed");
+    file
+}
+
+#[test]
+fn a_guard_cuts_only_before_a_node_that_tensorrt_lacks() {
+    // CUDA's provider would leave this one to the CPU.
+    let uneven = op("ConvTranspose", &["sum", "weight"], "y").with_ints("pads", &[1, 1, 0, 0]);
+    let resolved = prepared(&standard_block(uneven), profiles(RANGE));
+    assert_eq!((resolved.cuts(), json!(resolved.provider)), (0, profiles(RANGE)));
+
+    let resolved =
+        prepared(&standard_block(op("Unique", &["sum"], "y").with_int("axis", 0)), profiles(RANGE));
+    assert!(resolved.count("ArrayFeatureExtractor") == 1 && resolved.has_profiles(), "{}", resolved.log);
     resolved.assert_accepted();
     resolved.assert_true(0, some_shape);
 }
@@ -129,8 +176,10 @@ fn a_size_that_the_data_decides_needs_a_range_from_the_user() {
 
 #[test]
 fn a_profile_of_the_wrong_rank_is_refused() {
-    let error = Resolved::of(&plain_block(), profiles(["x:1x2", "x:1x2", "x:2x2"]), |_| {}).err().unwrap();
-    assert!(error.message.contains("trt_profile shapes of 'x' must have 4 sizes"), "{error}");
+    for file in [plain_block(), standard_block(op("Relu", &["sum"], "y"))] {
+        let error = Resolved::of(&file, profiles(["x:1x2", "x:1x2", "x:2x2"]), |_| {}).err().unwrap();
+        assert!(error.message.contains("trt_profile shapes of 'x' must have 4 sizes"), "{error}");
+    }
 }
 
 #[test]

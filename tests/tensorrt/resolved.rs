@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustops::Result;
 use rustops::error::c_text;
 use rustops::graph::onnx::{Model, ValueInfo};
+use rustops::graph::order::reads;
 use rustops::graph::{DOMAIN, Extent, OnnxFile, Signature};
 use rustops::memory::{Place, Region};
 use rustops::runtime::{Destination, Optimization, Runner, Session, SessionOptions};
@@ -46,7 +47,7 @@ impl Resolved {
     }
 
     pub fn cuts(&self) -> usize {
-        self.model.graph.node.iter().filter(|node| node.domain() == DOMAIN).count()
+        self.model.graph.node.iter().filter(|node| !node.is_standard()).count()
     }
 
     /// All that would enter an engine, wherever TensorRT were to cut.
@@ -55,9 +56,9 @@ impl Resolved {
         let infos = graph.value_info.iter().chain(&graph.input).chain(&graph.output);
         let infos: HashMap<_, _> = infos.map(|info| (info.name(), info)).collect();
         let constants: HashSet<_> = graph.initializer.iter().map(|tensor| tensor.name()).collect();
-        let read = graph.node.iter().filter(|node| node.domain() != DOMAIN).flat_map(|node| &node.input);
-        read.filter(|name| !(name.is_empty() || name.starts_with(LATE_CASTS) || constants.contains(&***name)))
-            .map(|name| (&**name, infos.get(&**name).copied()))
+        let read = graph.node.iter().filter(|node| node.domain() != DOMAIN).flat_map(reads);
+        read.filter(|name| !(name.starts_with(LATE_CASTS) || constants.contains(name)))
+            .map(|name| (name, infos.get(name).copied()))
             .collect()
     }
 
@@ -92,6 +93,9 @@ impl Resolved {
         }
         assert!(shapeless.is_empty(), "no shape specified: {shapeless:?}");
         assert!(unprofiled.is_empty(), "no associated shape profiles: {unprofiled:?}");
+        // `DetectTensorRTGraphCycles` takes nodes of one name for one node.
+        let cuts = self.model.graph.node.iter().filter(|node| !node.is_standard());
+        assert_eq!(cuts.map(|node| node.name()).collect::<HashSet<_>>().len(), self.cuts());
     }
 
     /// Runs the model at each point of a profile, and holds every size, name and profile to what it computes.

@@ -1,5 +1,6 @@
 //! Writes the nodes of one guard.
 
+use super::CLASSICAL;
 use crate::graph::nodes::label;
 use crate::graph::onnx::Node;
 use crate::graph::order::writes;
@@ -12,12 +13,15 @@ pub struct Guard {
     output: String,
     /// i32 or i64, the only integers that every ORT compares and multiplies.
     integer: DType,
+    /// Whether the node that fails has to be kept off a GPU, where Gather reads 0 at a wrong index.
+    is_pinned_to_cpu: bool,
     pub nodes: Vec<Node>,
 }
 
 impl Guard {
-    pub fn new(node: &Node, integer: DType) -> Self {
-        Self { output: writes(node).next().unwrap_or_default().to_owned(), integer, nodes: Vec::new() }
+    pub fn new(node: &Node, integer: DType, is_pinned_to_cpu: bool) -> Self {
+        let output = writes(node).next().unwrap_or_default().to_owned();
+        Self { output, integer, is_pinned_to_cpu, nodes: Vec::new() }
     }
 
     fn push(&mut self, node: Node) -> String {
@@ -87,8 +91,24 @@ impl Guard {
 
     /// Ones, from a node that fails if any of `is_fatal` is true. ORT's error quotes its name.
     pub fn ones_unless(&mut self, is_fatal: &str, fault: &str, node: &Node) -> String {
-        let (table, index) = (self.constant(&[1], 1), self.cast(is_fatal, DType::I32));
         let name = format!("{fault} in {} node {} (output {})", node.op_type(), label(node), self.output);
-        self.push(Node { name: Some(name), ..Node::of("", "Gather", &[&table, &index], &[]) })
+        let (name, table) = (Some(name), self.constant(&[1], 1));
+        if !self.is_pinned_to_cpu {
+            let index = self.cast(is_fatal, DType::I32);
+            return self.push(Node { name, ..Node::of("", "Gather", &[&table, &index], &[]) });
+        }
+        // This lookup has no kernel for a GPU, and refuses an empty list of indices.
+        let count = self.count(is_fatal);
+        let one =
+            self.push(Node { name, ..Node::of(CLASSICAL, "ArrayFeatureExtractor", &[&table, &count], &[]) });
+        self.add("Squeeze", &[&one])
+    }
+
+    /// How many are true, as an i64 scalar. A GPU is never asked for the sum of nothing.
+    fn count(&mut self, flags: &str) -> String {
+        let (ones, flat, zero) = (self.cast(flags, DType::I64), self.list(&[-1]), self.list(&[0]));
+        let ones = self.add("Reshape", &[&ones, &flat]);
+        let terms = self.push(Node::of("", "Concat", &[&ones, &zero], &[]).with_int("axis", 0));
+        self.push(Node::of("", "ReduceSum", &[&terms], &[]).with_int("keepdims", 0))
     }
 }

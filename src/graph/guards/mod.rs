@@ -1,6 +1,6 @@
 //! Keeps ORT's CPU kernels from the operands on which they end the process.
 //!
-//! A guard is made of standard ops, so that ORT can still fold it, and TensorRT take it over. It multiplies one of
+//! A guard is made of ONNX's own ops, so that ORT can still fold it. It multiplies one of
 //! the node's inputs by the 1 in a table of one element, at an index that is out of range for such operands.
 
 mod builder;
@@ -11,6 +11,7 @@ mod placement;
 
 use std::collections::HashMap;
 
+use super::claim::import_missing_domains;
 use super::limits::check_expansion;
 use super::nodes::for_each_body;
 use super::onnx::{Model, Node};
@@ -18,6 +19,9 @@ use super::{Target, types};
 use crate::Result;
 use crate::tensor::DType;
 use builder::Guard;
+
+/// The domain of ONNX's classical models, for which neither CUDA nor TensorRT has kernels.
+pub(super) const CLASSICAL: &str = "ai.onnx.ml";
 
 /// What a node's guard depends on, over all the calls of the function that it may be in.
 #[derive(Clone, Copy)]
@@ -37,8 +41,9 @@ pub fn add_guards(model: &mut Model, release: u32, target: Target) -> Result<boo
         let risk = divisions::risk(node, scope).or_else(|| {
             let risk = parameters::risk(node, scope, release)
                 .or_else(|| empty_inputs::risk(node, scope, release))?;
-            let is_safe =
-                target != Target::Cpu && placement::stays_on_gpu(node, scope, model.opset(), release);
+            let is_safe = (target != Target::Cpu
+                && placement::goes_to_cuda(node, scope, model.opset(), release))
+                || (target == Target::TensorRt && placement::goes_to_tensorrt(node, scope));
             Some(Risk { is_safe, ..risk })
         });
         if let Some(own) = risk.filter(|_| node.output.iter().any(|name| !name.is_empty())) {
@@ -55,21 +60,24 @@ pub fn add_guards(model: &mut Model, release: u32, target: Target) -> Result<boo
     for_each_body(model, &mut |graph| {
         let types: Vec<_> = graph.node.iter().map(|node| risks.remove(&&raw const *node)?.dtype).collect();
         for (mut node, dtype) in std::mem::take(&mut graph.node).into_iter().zip(types) {
-            graph.node.extend(dtype.into_iter().flat_map(|dtype| guard(&mut node, dtype)));
+            graph
+                .node
+                .extend(dtype.into_iter().flat_map(|dtype| guard(&mut node, dtype, target != Target::Cpu)));
             graph.node.push(node);
         }
         Ok(())
     })?;
+    import_missing_domains(model);
     check_expansion(model).map_err(|error| error.within("the model, with the nodes that guard it"))?;
     Ok(true)
 }
 
 /// The nodes to put before `node`, which now reads from them.
-fn guard(node: &mut Node, dtype: DType) -> Vec<Node> {
+fn guard(node: &mut Node, dtype: DType, has_gpu: bool) -> Vec<Node> {
     if divisions::is_division(node) {
-        return divisions::guard(node, dtype);
+        return divisions::guard(node, dtype, has_gpu);
     }
-    let mut guard = Guard::new(node, DType::I64);
+    let mut guard = Guard::new(node, DType::I64, has_gpu);
     empty_inputs::guard(&mut guard, node, dtype);
     parameters::guard(&mut guard, node, dtype);
     guard.nodes

@@ -5,10 +5,12 @@
 
 mod deform_conv;
 mod dimensions;
+mod node_names;
 mod profile_text;
 mod profiles;
 
 pub use deform_conv::use_standard_deform_conv;
 pub use dimensions::name_dimensions;
+pub use node_names::name_nodes;
 pub use profile_text::{PROFILE_KEYS, Profiles};
 pub use profiles::{Carried, carry_across_cuts};

@@ -4,6 +4,7 @@
 use std::collections::{BTreeSet, HashMap, HashSet};
 
 use super::profile_text::{Profiles, Range, SEPARATORS};
+use crate::graph::guards::CLASSICAL;
 use crate::graph::nodes::for_each_body;
 use crate::graph::onnx::{Model, Node, ValueInfo};
 use crate::graph::order::{reads, running_order, writes};
@@ -23,21 +24,15 @@ pub struct Carried {
     pub has_varying_shape_tensor: bool,
 }
 
-/// `None` if none of our nodes cuts the graph. More entries than its one engine has inputs would keep ORT from
+/// `None` if no node is known to cut the graph. More entries than its one engine has inputs would keep ORT from
 /// reusing that engine from its cache.
 pub fn carry_across_cuts(model: &mut Model, given: &Profiles) -> Result<Option<Carried>> {
+    check_ranks(model, given)?;
     if !model.graph.node.iter().any(is_cut) {
         return Ok(None);
     }
     make_names_writable(model)?;
     let (always, types) = (follow_sizes(model, &HashMap::new()), types::infer(model, &mut |_, _| {}));
-    for (name, ranges) in &given.0 {
-        let Some(Sizes { dims, .. }) = always.get(&**name).filter(|own| own.dims.contains(&None)) else {
-            continue;
-        };
-        let fits = ranges.iter().flatten().all(|shape| shape.len() == dims.len());
-        ensure!(fits, "each of the trt_profile shapes of '{name}' must have {} sizes", dims.len());
-    }
     let follow = |profile: usize, point: usize| {
         let shapes = given.0.iter().map(|(name, ranges)| (&**name, &ranges[profile][point][..]));
         follow_sizes(model, &shapes.collect())
@@ -82,8 +77,21 @@ pub fn carry_across_cuts(model: &mut Model, given: &Profiles) -> Result<Option<C
     Ok(Some(carried))
 }
 
+/// The provider reads a size for each dynamic axis, however short the list.
+fn check_ranks(model: &Model, given: &Profiles) -> Result<()> {
+    let always = follow_sizes(model, &HashMap::new());
+    for (name, ranges) in &given.0 {
+        let Some(Sizes { dims, .. }) = always.get(&**name).filter(|own| own.dims.contains(&None)) else {
+            continue;
+        };
+        let fits = ranges.iter().flatten().all(|shape| shape.len() == dims.len());
+        ensure!(fits, "each of the trt_profile shapes of '{name}' must have {} sizes", dims.len());
+    }
+    Ok(())
+}
+
 fn is_cut(node: &Node) -> bool {
-    node.domain() == DOMAIN
+    [DOMAIN, CLASSICAL].contains(&node.domain())
 }
 
 /// TensorRT wants each number in order, and the provider reads it as an int.
