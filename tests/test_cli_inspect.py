@@ -21,6 +21,20 @@ def test_a_model_that_can_be_served(tmp_path):
     ]
 
 
+@pytest.mark.parametrize(
+    ("device", "place", "is_laid_out"), [("cpu", "this CPU", False), ("cuda", "CUDA", True)]
+)
+def test_rewrites_are_listed_for_a_device_that_need_not_be_there(tmp_path, device, place, is_laid_out):
+    arguments = ["inspect", save(tmp_path, network()), "--device", device]
+    descriptions = [rewrite["description"] for rewrite in tool.report(*arguments, status=0)["rewrites"]]
+    assert ("a layer is laid out for the GPU" in descriptions) == is_laid_out
+    assert f"Rewrites for speed on {place}" in tool.run(*arguments).stdout
+
+
+def test_layers_are_left_to_tensorrt(tmp_path):
+    assert not tool.report("inspect", save(tmp_path, network()), "--device", "tensorrt", status=0)["rewrites"]
+
+
 def test_every_missing_op_and_bad_attribute_is_listed(tmp_path):
     ops = [("acme", "One"), ("", "Two"), ("com.microsoft", "Gelu"), ("mmcv", "MMCVCornerPool"), ("", "Relu")]
     nodes = [helper.make_node(op, ["x"], [op], domain=domain) for domain, op in ops]
