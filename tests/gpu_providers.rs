@@ -19,9 +19,10 @@ use rustops::backend::{accelerators, config::Config, parameters::Parameters};
 use rustops::cuda::Stream;
 use rustops::graph::OnnxFile;
 use rustops::graph::onnx::{Model, Node, Opset, ValueInfo};
+use rustops::graph::values::from_host;
 use rustops::memory::{Place, Region};
 use rustops::runtime::{Destination, Gpu, Pools, Runner, Runtime, Session, SessionOptions};
-use rustops::tensor::DType;
+use rustops::tensor::{DType, HostTensor};
 use serde_json::{Value, json};
 
 type Options = BTreeMap<String, String>;
@@ -148,6 +149,13 @@ fn load_file(file: OnnxFile, config: &Value) -> Result<Vec<Options>> {
         assert_eq!(options.remove("user_compute_stream"), Some(format!("{:?}", stream.raw())));
     }
     Ok(appended)
+}
+
+fn runner_on_gpu(file: OnnxFile) -> Runner {
+    let runtime = *RUNTIME;
+    let gpu = Gpu { stream: Arc::new(Stream::new(0).unwrap()), cuda: Options::new(), tensorrt: None };
+    let session = Session::load(runtime, file, SessionOptions { gpu: Some(gpu), ..Default::default() });
+    Runner::new(Arc::new(session.unwrap())).unwrap()
 }
 
 fn logged<T>(act: impl FnOnce() -> T) -> (T, String) {
@@ -287,6 +295,21 @@ fn loading_checks_each_cuda_kernel_once_and_logs_ops_that_have_none() {
     );
 }
 
+#[test]
+fn loading_checks_the_kernels_that_the_passes_bring_in() {
+    let mut file = one_node(Node::of("", "NonMaxSuppression", &["x", "scores", "most"], &["y"]));
+    let graph = file.model.graph.mut_or_insert_default();
+    graph.input.push(ValueInfo::of("scores", DType::F32, None));
+    graph.initializer.push(from_host("most", &HostTensor::new(&[1], &[5i64])));
+    graph.output[0] = ValueInfo::of("y", DType::I64, None);
+    let launches = |rewriting: &str| {
+        load_file(file.clone(), &json!({"parameters": {"rewriting": {"string_value": rewriting}}})).unwrap();
+        simulator().take_activity().launches
+    };
+    assert_eq!(launches("off"), 0);
+    assert!(launches("on") > 0);
+}
+
 /// A GPU's Gather reads 0 at a wrong index, which here would be the divisor on the CPU.
 #[test]
 fn a_guard_before_a_cpu_kernel_fails_on_the_cpu() {
@@ -294,9 +317,7 @@ fn a_guard_before_a_cpu_kernel_fails_on_the_cpu() {
     let graph = file.model.graph.mut_or_insert_default();
     graph.input[0] = ValueInfo::of("x", DType::U8, None);
     graph.output[0] = ValueInfo::of("y", DType::U8, None);
-    let gpu = Gpu { stream: Arc::new(Stream::new(0).unwrap()), cuda: Options::new(), tensorrt: None };
-    let session = Session::load(*RUNTIME, file, SessionOptions { gpu: Some(gpu), ..Default::default() });
-    let mut runner = Runner::new(Arc::new(session.unwrap())).unwrap();
+    let mut runner = runner_on_gpu(file);
     let mut remainders = |numbers: &[u8]| -> Result<Vec<u8>> {
         // SAFETY: the numbers outlive the run.
         let x = unsafe { runner.borrow(DType::U8, vec![numbers.len()], Region::of(numbers))? };
@@ -312,12 +333,7 @@ fn a_guard_before_a_cpu_kernel_fails_on_the_cpu() {
 /// A GPU session runs through an IoBinding, which host memory can exercise too.
 #[test]
 fn a_gpu_session_binds_new_and_given_outputs() {
-    let runtime = *RUNTIME;
-    let gpu = Gpu { stream: Arc::new(Stream::new(0).unwrap()), cuda: Options::new(), tensorrt: None };
-    let file = one_node(Node::of("mmdeploy", "Mark", &["x"], &["y"]));
-    let session =
-        Session::load(runtime, file, SessionOptions { gpu: Some(gpu), ..Default::default() }).unwrap();
-    let mut runner = Runner::new(Arc::new(session)).unwrap();
+    let mut runner = runner_on_gpu(one_node(Node::of("mmdeploy", "Mark", &["x"], &["y"])));
     let (input, mut output) = ([1f32, 2.0], [0f32; 2]);
     let writable = Region { address: output.as_mut_ptr().cast(), len: 8, place: Place::Host };
     // SAFETY: both arrays outlive the runs.

@@ -17,6 +17,8 @@ use crate::graph::{self, ExternalFile, OnnxFile, Rewrite, Rows};
 use crate::memory::room;
 use crate::{Error, Result, ops};
 
+pub(super) const DISABLED_OPTIMIZERS: &str = "optimization.disable_specified_optimizers";
+
 /// A model as ORT will get it.
 pub struct Prepared {
     pub file: OnnxFile,
@@ -54,8 +56,7 @@ impl Prepared {
                 debug!("{}: {description}, at {} node(s)", options.name, nodes.len());
             }
             if optimized.keeps_layout {
-                let key = "optimization.disable_specified_optimizers";
-                options.session_entries.push((key.to_owned(), "NchwcTransformer".to_owned()));
+                options.session_entries.push((DISABLED_OPTIMIZERS.to_owned(), "NchwcTransformer".to_owned()));
             }
         }
         changed |= graph::replace_lacking(&mut file.model, &|op, inputs, opset| {

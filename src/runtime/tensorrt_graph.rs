@@ -4,6 +4,7 @@ use std::ops::RangeInclusive;
 
 use tracing::{info, warn};
 
+use super::prepared::DISABLED_OPTIMIZERS;
 use super::{Gpu, ProviderOptions, SessionOptions};
 use crate::Result;
 use crate::graph::DOMAIN;
@@ -21,6 +22,10 @@ pub(super) const NO_TF32: &str = "rustops_no_tf32";
 /// In these releases the provider swaps the usual and the largest elements of a value that describes a shape.
 const SWAPS_SHAPE_VALUES: RangeInclusive<u32> = 23..=29;
 
+/// These optimisers of ORT's add values that have no named dimensions, after we have named ours. TensorRT does
+/// their work itself.
+const ADD_VALUES: &str = "MatMulAddFusion;SliceConcatToSpaceToDepthFusion;TransposeOptimizer";
+
 /// Comes before our nodes are claimed. Returns whether deformable convolutions are left to TensorRT.
 pub(super) fn standardize(model: &mut Model, options: &SessionOptions) -> Result<bool> {
     let flag = options.gpu.as_ref().and_then(|gpu| gpu.tensorrt.as_ref()?.get(STANDARD_DEFORM_CONV));
@@ -37,6 +42,7 @@ pub(super) fn finish(model: &mut Model, options: &mut SessionOptions, release: u
     let Some(Gpu { tensorrt: Some(provider), .. }) = &mut options.gpu else { return Ok(false) };
     tensorrt::name_dimensions(model);
     tensorrt::name_nodes(model)?;
+    options.session_entries.push((DISABLED_OPTIMIZERS.to_owned(), ADD_VALUES.to_owned()));
     if !allows_tf32 {
         for_each_body(model, &mut |graph| {
             for node in graph.node.iter_mut().filter(|node| node.domain() == DOMAIN) {

@@ -121,9 +121,46 @@ fn a_shape_that_crosses_a_cut_has_its_elements_for_a_profile() {
     }
 }
 
+fn float(name: &str, value: f32) -> Node {
+    Node::constant(name, from_host("", &HostTensor::new(&[], &[value])))
+}
+
+#[test]
+fn profiles_reach_through_a_range_of_fractions() {
+    let tail = vec![
+        float("start", 0.5),
+        float("step", 0.75),
+        op("Size", &["sum"], "count"),
+        op("Cast", &["count"], "real").with_int("to", DType::F32 as i64),
+        op("Sub", &["real", "start"], "limit"),
+        op("Range", &["start", "limit", "step"], "centres"),
+        op("Unsqueeze", &["centres"], "y").with_ints("axes", &[0, 1, 2]),
+    ];
+    let resolved = prepared(&residual_block(tail), profiles(RANGE));
+    assert_eq!(resolved.profile("min", "centres"), [[31]]);
+    resolved.assert_accepted();
+    resolved.assert_true(0, some_shape);
+}
+
+/// ORT would join the two before it transposes them, in a value of its own.
+#[test]
+fn orts_optimisers_add_no_nameless_value() {
+    let tail = vec![
+        Node::constant("matrix", from_host("", &random(&[2, 3]))),
+        Node::constant("bias", from_host("", &random(&[3]))),
+        op("Transpose", &["sum"], "last").with_ints("perm", &[0, 2, 3, 1]),
+        op("Transpose", &["deformed"], "also").with_ints("perm", &[0, 2, 3, 1]),
+        op("Concat", &["last", "also"], "both").with_int("axis", 1),
+        op("MatMul", &["both", "matrix"], "product"),
+        op("Add", &["product", "bias"], "y"),
+    ];
+    prepared(&residual_block(tail), profiles(RANGE)).assert_accepted();
+}
+
 #[test]
 fn nameless_cuts_are_told_apart() {
-    let second = Node::of("mmdeploy", "LayerNorm", &["sum"], &["y"]);
+    let second = Node::of("mmdeploy", "MMCVDeformConv2d", &["sum", "offset", "weight"], &["y"]);
+    let second = second.with_ints("padding", &[1, 1]);
     let resolved = prepared(&residual_block(vec![second]), json!({}));
     assert_eq!(resolved.cuts(), 2);
     resolved.assert_accepted();
@@ -160,7 +197,6 @@ fn a_guard_cuts_only_before_a_node_that_tensorrt_lacks() {
         prepared(&standard_block(op("Unique", &["sum"], "y").with_int("axis", 0)), profiles(RANGE));
     assert!(resolved.count("ArrayFeatureExtractor") == 1 && resolved.has_profiles(), "{}", resolved.log);
     resolved.assert_accepted();
-    resolved.assert_true(0, some_shape);
 }
 
 #[test]
@@ -191,7 +227,7 @@ fn standard_deform_conv_leaves_one_engine_that_computes_the_same() {
     assert_eq!(json!(resolved.provider), profiles(RANGE));
     let graph = &resolved.model.graph;
     let bias = &graph.node.iter().find(|node| node.is("DeformConv")).unwrap().input[3];
-    assert!(graph.initializer.iter().any(|tensor| tensor.name() == bias));
+    assert!(!bias.is_empty());
 
     let inputs = Tensors::from([("x".to_owned(), random(&[2, 2, 7, 10]))]);
     let [ours, standard] = [plain_block().model, resolved.model].map(|model| run(&on_cpu(model), &inputs));

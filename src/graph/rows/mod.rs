@@ -6,6 +6,7 @@
 mod addresses;
 mod contents;
 mod fact;
+mod fractions;
 mod layers;
 mod moves;
 mod reshape;

@@ -3,6 +3,7 @@
 use std::collections::HashMap;
 
 use super::fact::{Axis, Fact, LONGEST, Origin};
+use super::fractions::range_lengths;
 use super::walk::{Scope, Walk};
 use crate::graph::onnx::{Model, ValueInfo};
 use crate::graph::size::Size;
@@ -35,6 +36,22 @@ pub fn follow_sizes<'a>(model: &'a Model, given: &HashMap<&str, &[i64]>) -> Hash
         walk.hints.extend(known.shape.map(|shape| (name.to_owned(), shape)));
     }
 
+    let mut scope = follow(model, &mut walk);
+    let lengths = range_lengths(graph, &scope);
+    if !lengths.is_empty() {
+        walk.hints.extend(lengths.into_iter().map(|(name, len)| (name.to_owned(), vec![Axis::fixed(len)])));
+        scope = follow(model, &mut walk);
+    }
+    let sizes = |(name, fact): (&'a str, Fact)| {
+        let dims = fact.shape?.iter().map(|axis| axis.size.number()?.try_into().ok()).collect();
+        let content = fact.content.and_then(|content| content.values.iter().map(Size::number).collect());
+        Some((name, Sizes { dims, content }))
+    };
+    scope.facts.into_iter().filter(|(name, _)| !name.is_empty()).filter_map(sizes).collect()
+}
+
+fn follow<'a>(model: &'a Model, walk: &mut Walk) -> Scope<'a, 'a> {
+    let graph = &model.graph;
     let mut scope = Scope::of(graph, None);
     for (input, value) in graph.input.iter().zip(Signature::of(model).inputs) {
         // From version 4 on, a request may override an initializer that is also an input.
@@ -44,10 +61,5 @@ pub fn follow_sizes<'a>(model: &'a Model, given: &HashMap<&str, &[i64]>) -> Hash
         }
     }
     walk.body(graph, &mut scope);
-    let sizes = |(name, fact): (&'a str, Fact)| {
-        let dims = fact.shape?.iter().map(|axis| axis.size.number()?.try_into().ok()).collect();
-        let content = fact.content.and_then(|content| content.values.iter().map(Size::number).collect());
-        Some((name, Sizes { dims, content }))
-    };
-    scope.facts.into_iter().filter(|(name, _)| !name.is_empty()).filter_map(sizes).collect()
+    scope
 }

@@ -25,7 +25,7 @@ pub fn use_standard_deform_conv(model: &mut Model) -> Result<()> {
     })
 }
 
-/// TensorRT's parser reads the bias of every node that has a mask. ORT folds the new nodes into a constant.
+/// TensorRT's parser reads the bias of every node that has a mask. The new nodes read only constants.
 fn with_bias(mut node: Node) -> Vec<Node> {
     let mut fragment = Fragment::replacing(&node);
     if let (true, [_, weight, _, bias, _]) = (node.is("DeformConv"), &mut node.input[..])
