@@ -197,6 +197,7 @@ fn a_guard_cuts_only_before_a_node_that_tensorrt_lacks() {
         prepared(&standard_block(op("Unique", &["sum"], "y").with_int("axis", 0)), profiles(RANGE));
     assert!(resolved.count("ArrayFeatureExtractor") == 1 && resolved.has_profiles(), "{}", resolved.log);
     resolved.assert_accepted();
+    resolved.assert_true(0, some_shape);
 }
 
 #[test]

@@ -19,6 +19,8 @@ use crate::{Options, RESOLVED, RUNTIME, accelerator, load_file, logged};
 pub const POINTS: [&str; 3] = ["min", "opt", "max"];
 /// ORT adds these for the CPU's kernels, after the providers have chosen their nodes.
 const LATE_CASTS: &str = "InsertedPrecisionFreeCast_";
+const GUARD: &str = "rustops_guard";
+const OLD_GUARD: &str = "rustops_old_guard";
 
 pub type Tensors = BTreeMap<String, HostTensor>;
 
@@ -106,6 +108,14 @@ impl Resolved {
         graph.value_info.clear();
         let untyped = |name: &str| ValueInfo { name: Some(name.to_owned()), ..ValueInfo::default() };
         graph.output = described.keys().map(|name| untyped(name)).collect();
+        // Loading guards the same nodes again, under the same names.
+        let nodes = graph.node.iter_mut().flat_map(|node| node.input.iter_mut().chain(&mut node.output));
+        let constants = graph.initializer.iter_mut().flat_map(|tensor| &mut tensor.name);
+        let outputs = graph.output.iter_mut().flat_map(|info| &mut info.name);
+        for name in nodes.chain(constants).chain(outputs) {
+            *name = name.replace(GUARD, OLD_GUARD);
+        }
+        graph.node.iter_mut().for_each(|node| node.name = None);
         let (inputs, session) = (Signature::of(&model).inputs, on_cpu(model));
         for (point, word) in POINTS.into_iter().enumerate() {
             let input = |name: &str, dtype: Option<DType>| {
@@ -116,6 +126,7 @@ impl Resolved {
             let inputs = inputs.iter().map(|own| (own.name.clone(), input(&own.name, own.dtype))).collect();
             let mut named = HashMap::new();
             for (name, tensor) in run(&session, &inputs) {
+                let name = name.replace(OLD_GUARD, GUARD);
                 let (dims, shape) = (described[&*name].unwrap().dims().unwrap(), tensor.shape());
                 assert_eq!(dims.len(), shape.len(), "the rank of {name}");
                 for (dim, &size) in dims.iter().zip(shape) {

@@ -28,7 +28,7 @@ pub fn of(site: &Site, shapes: &[Vec<Axis>], index: usize) -> Option<Content> {
             let parts = (0..site.inputs.len()).map(|at| Some(&input(at)?.values[..]));
             like_first(parts.collect::<Option<Vec<_>>>()?.concat())?
         }
-        "Split" if shapes[index].len() == 1 && shapes.len() <= input(0)?.values.len() => {
+        "Split" if site.axis(0, shapes[index].len())? == 0 && shapes.len() <= input(0)?.values.len() => {
             let start: usize = shapes[..index].iter().map(|shape| small_len(shape)).sum::<Option<_>>()?;
             like_first(input(0)?.values.get(start..start + len)?.to_vec())?
         }
