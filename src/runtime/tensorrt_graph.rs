@@ -22,8 +22,8 @@ pub(super) const NO_TF32: &str = "rustops_no_tf32";
 /// In these releases the provider swaps the usual and the largest elements of a value that describes a shape.
 const SWAPS_SHAPE_VALUES: RangeInclusive<u32> = 23..=29;
 
-/// These optimisers of ORT's add values that have no named dimensions, after we have named ours. TensorRT does
-/// their work itself.
+/// These optimisers of ORT's add values that have no named dimensions, after we have named ours. TensorRT
+/// does their work itself.
 const ADD_VALUES: &str = "MatMulAddFusion;SliceConcatToSpaceToDepthFusion;TransposeOptimizer";
 
 /// Comes before our nodes are claimed. Returns whether deformable convolutions are left to TensorRT.
@@ -55,7 +55,7 @@ pub(super) fn finish(model: &mut Model, options: &mut SessionOptions, release: u
     Ok(true)
 }
 
-/// Adds to the user's `trt_profile` shapes those of the values at the cuts. `name` is the model's, for the log.
+/// Adds to the user's `trt_profile` shapes those of the values at the cuts. `name` is the model's.
 pub fn extend_profiles(
     model: &mut Model,
     provider: &mut ProviderOptions,
@@ -87,8 +87,8 @@ pub fn extend_profiles(
     // It takes a cached engine to be stale unless the profiles name that engine's inputs and nothing else.
     if provider.get("trt_engine_cache_enable").is_some_and(|flag| flag == "1") && carried.profiles != given {
         warn!(
-            "{name}: ONNX Runtime builds a cut graph's engines again at each load if it has trt_profile shapes. \
-             Set trt_timing_cache_enable to shorten that, or remove the shapes"
+            "{name}: ONNX Runtime builds a cut graph's engines again at each load if it has trt_profile \
+             shapes. Set trt_timing_cache_enable to shorten that, or remove the shapes"
         );
     }
     provider.extend(PROFILE_KEYS.map(str::to_owned).into_iter().zip(carried.profiles.lists()));

@@ -20,7 +20,7 @@ pub fn risk(node: &Node, scope: &Scope) -> Option<Risk> {
 pub fn guard(node: &mut Node, dtype: DType, has_gpu: bool) -> Vec<Node> {
     // Narrower types are divided as i32.
     let can_overflow = matches!(dtype, DType::I32 | DType::I64);
-    // A GPU lacks kernels for them. The wider ones are divided where their guard runs, and a GPU raises nothing.
+    // A GPU may lack a kernel for the narrowest. The others are divided where their guard runs.
     let is_pinned_to_cpu = has_gpu && dtype.size() < 4;
     let mut guard = Guard::new(node, if can_overflow { dtype } else { DType::I64 }, is_pinned_to_cpu);
     let divisor = if can_overflow { node.input[1].clone() } else { guard.cast(&node.input[1], DType::I64) };

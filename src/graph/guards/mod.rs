@@ -1,7 +1,7 @@
 //! Keeps ORT's CPU kernels from the operands on which they end the process.
 //!
-//! A guard is made of ONNX's own ops, so that ORT can still fold it. It multiplies one of
-//! the node's inputs by the 1 in a table of one element, at an index that is out of range for such operands.
+//! A guard is made of ONNX's own ops, so that ORT can still fold it. It multiplies one of the node's inputs
+//! by the 1 in a table of one element, at an index that is out of range for such operands.
 
 mod builder;
 mod divisions;

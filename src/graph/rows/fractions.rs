@@ -1,4 +1,4 @@
-//! The length of a Range over fractions, which is how PyTorch exports `linspace`. The rules know only whole numbers.
+//! The length of a Range over fractions, as PyTorch exports `linspace`. The rules know only whole numbers.
 
 use std::collections::HashMap;
 

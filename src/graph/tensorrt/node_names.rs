@@ -1,5 +1,5 @@
-//! The provider tells nodes apart by name when it looks for cycles. Two cuts without one look like a cycle, and
-//! the engine between them is dropped.
+//! The provider tells nodes apart by name when it looks for cycles. Two cuts without one look like a cycle,
+//! and the engine between them is dropped.
 
 use std::collections::HashSet;
 

@@ -24,8 +24,8 @@ pub struct Carried {
     pub has_varying_shape_tensor: bool,
 }
 
-/// `None` if no node is known to cut the graph. More entries than its one engine has inputs would keep ORT from
-/// reusing that engine from its cache.
+/// `None` if no node is known to cut the graph. More entries than its one engine has inputs would keep ORT
+/// from reusing that engine from its cache.
 pub fn carry_across_cuts(model: &mut Model, given: &Profiles) -> Result<Option<Carried>> {
     check_ranks(model, given)?;
     if !model.graph.node.iter().any(is_cut) {
