@@ -10,8 +10,10 @@ from numpy.testing import assert_allclose
 from onnx import numpy_helper
 from tritonclient.utils import InferenceServerException
 
+from gpu_check.serving import NO_TF32
 from harness import graphs, sessions
 from harness.gpu_stack import REAL_GPU, GpuServer
+from harness.gpu_trace import ONE_GPU, measure
 from harness.networks import Network, unet
 from harness.profiled import run_profiled
 from harness.repository import parameters
@@ -19,8 +21,6 @@ from harness.server import Server
 
 pytestmark = pytest.mark.gpu
 WIDTH = 8
-NO_TF32 = """optimization { execution_accelerators { gpu_execution_accelerator {
-    name: "cuda" parameters { key: "use_tf32" value: "0" } } } }"""
 
 
 def started(form):
@@ -150,7 +150,9 @@ FOLLOWED = {
     "pre_activation": lambda net, y: net.op("Relu", net.batch_norm(net.op("Tanh", y))),
     "prelu": lambda net, y: net.op("PRelu", y, net.random(WIDTH, 1, 1)),
     "constant_row": lambda net, y: net.op("Sub", y, net.random(24)),
-    "slice": lambda net, y: net.op("Slice", y, ints(net, 1, 2), ints(net, 7, 9), ints(net, 1, -1), channels=6),
+    "slice": lambda net, y: net.op(
+        "Slice", y, ints(net, 1, 2), ints(net, 7, 9), ints(net, 1, -1), channels=6
+    ),
     "rows_joined": lambda net, y: net.op("Concat", y, y, axis=2),
     "split_and_joined": split_and_joined,
     "doubled_with_a_residual": doubled_with_a_residual,
@@ -180,9 +182,14 @@ def test_other_layers_stay_with_onnx_runtime(ops_run, op):
     assert (ops[op], ops["ChannelsLastConv"]) == (1, 2)
 
 
+def test_a_lone_convolution_stays_with_onnx_runtime(ops_run):
+    net = Network(WIDTH)
+    assert ops_run(net.model([net.conv("x", WIDTH)]))["Conv"] == 1
+
+
 def test_a_map_that_is_an_output_too_and_part_of_a_shape(ops_run):
     net = Network(WIDTH)
-    y = net.conv("x", 6, stride=2)
+    y = net.conv(net.conv("x", WIDTH), 6, stride=2)
     sides = net.op("Concat", ints(net, 2, 1), net.op("Shape", y, start=-2), axis=0)
     ops_run(net.model([y, net.op("Relu", y), net.op("ConstantOfShape", sides)], opset=15))
 
@@ -192,7 +199,9 @@ def deformable(is_standard):
     net = Network(WIDTH)
     x = net.op("Relu", net.conv("x", WIDTH))
     both = net.conv(x, 27)
-    offset, logits = (net.op("Slice", both, ints(net, a), ints(net, b), ints(net, 1)) for a, b in [(0, 18), (18, 27)])
+    offset, logits = (
+        net.op("Slice", both, ints(net, a), ints(net, b), ints(net, 1)) for a, b in [(0, 18), (18, 27)]
+    )
     mask, weight = net.op("Sigmoid", logits), net.random(WIDTH, WIDTH, 3, 3, scale=0.1)
     if is_standard:
         y = net.op("DeformConv", x, weight, offset, "", mask, pads=[1] * 4)
@@ -215,3 +224,18 @@ def test_a_picture_with_other_channels_is_refused(servers, name):
     servers[True].load(name, model)
     with pytest.raises(InferenceServerException, match="must have 3 channels"):
         servers[True].http.infer(name, {"x": np.ones((1, 4, 16, 16), np.float32)})
+
+
+@pytest.mark.skipif(bool(REAL_GPU), reason="needs the stand-ins' trace")
+def test_what_a_deformable_block_asks_of_the_gpu(each_gpu_server, name):
+    each_gpu_server.load(name, deformable(False), ONE_GPU)
+    steady = measure(each_gpu_server, name, {"x": np.ones((1, WIDTH, 16, 24), np.float32)}, requests=1)
+    ours = [event for event in steady.request.operations if event.startswith(("call", "launch"))]
+    assert ours == [
+        *["call cudnnConvolutionBiasActivationForward"] * 2,
+        "launch deform_conv_sample_wide",
+        "call cublasGemmStridedBatchedEx",
+        "launch channels_last_combine",
+    ]
+    # The Transposes at the two ends.
+    assert len(steady.request.skipped) == 2
