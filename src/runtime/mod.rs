@@ -25,5 +25,5 @@ pub use options::{Gpu, Optimization, ProviderOptions, SessionOptions};
 pub use providers::{CONV_SEARCH, search_briefly};
 pub use runner::{Destination, Runner, Stopper};
 pub use session::Session;
-pub use tensorrt_graph::STANDARD_DEFORM_CONV;
+pub use tensorrt_graph::{STANDARD_DEFORM_CONV, extend_profiles};
 pub use value::Value;

@@ -7,6 +7,7 @@ use std::sync::Arc;
 use rustops::Result;
 use rustops::error::c_text;
 use rustops::graph::onnx::{Model, ValueInfo};
+use rustops::graph::order::reads;
 use rustops::graph::{DOMAIN, Extent, OnnxFile, Signature};
 use rustops::memory::{Place, Region};
 use rustops::runtime::{Destination, Optimization, Runner, Session, SessionOptions};
@@ -18,6 +19,8 @@ use crate::{Options, RESOLVED, RUNTIME, accelerator, load_file, logged};
 pub const POINTS: [&str; 3] = ["min", "opt", "max"];
 /// ORT adds these for the CPU's kernels, after the providers have chosen their nodes.
 const LATE_CASTS: &str = "InsertedPrecisionFreeCast_";
+const GUARD: &str = "rustops_guard";
+const OLD_GUARD: &str = "rustops_old_guard";
 
 pub type Tensors = BTreeMap<String, HostTensor>;
 
@@ -46,7 +49,7 @@ impl Resolved {
     }
 
     pub fn cuts(&self) -> usize {
-        self.model.graph.node.iter().filter(|node| node.domain() == DOMAIN).count()
+        self.model.graph.node.iter().filter(|node| !node.is_standard()).count()
     }
 
     /// All that would enter an engine, wherever TensorRT were to cut.
@@ -55,9 +58,9 @@ impl Resolved {
         let infos = graph.value_info.iter().chain(&graph.input).chain(&graph.output);
         let infos: HashMap<_, _> = infos.map(|info| (info.name(), info)).collect();
         let constants: HashSet<_> = graph.initializer.iter().map(|tensor| tensor.name()).collect();
-        let read = graph.node.iter().filter(|node| node.domain() != DOMAIN).flat_map(|node| &node.input);
-        read.filter(|name| !(name.is_empty() || name.starts_with(LATE_CASTS) || constants.contains(&***name)))
-            .map(|name| (&**name, infos.get(&**name).copied()))
+        let read = graph.node.iter().filter(|node| node.domain() != DOMAIN).flat_map(reads);
+        read.filter(|name| !(name.starts_with(LATE_CASTS) || constants.contains(name)))
+            .map(|name| (name, infos.get(name).copied()))
             .collect()
     }
 
@@ -92,6 +95,9 @@ impl Resolved {
         }
         assert!(shapeless.is_empty(), "no shape specified: {shapeless:?}");
         assert!(unprofiled.is_empty(), "no associated shape profiles: {unprofiled:?}");
+        // `DetectTensorRTGraphCycles` takes nodes of one name for one node.
+        let cuts = self.model.graph.node.iter().filter(|node| !node.is_standard());
+        assert_eq!(cuts.map(|node| node.name()).collect::<HashSet<_>>().len(), self.cuts());
     }
 
     /// Runs the model at each point of a profile, and holds every size, name and profile to what it computes.
@@ -102,6 +108,14 @@ impl Resolved {
         graph.value_info.clear();
         let untyped = |name: &str| ValueInfo { name: Some(name.to_owned()), ..ValueInfo::default() };
         graph.output = described.keys().map(|name| untyped(name)).collect();
+        // Loading guards the same nodes again, under the same names.
+        let nodes = graph.node.iter_mut().flat_map(|node| node.input.iter_mut().chain(&mut node.output));
+        let constants = graph.initializer.iter_mut().flat_map(|tensor| &mut tensor.name);
+        let outputs = graph.output.iter_mut().flat_map(|info| &mut info.name);
+        for name in nodes.chain(constants).chain(outputs) {
+            *name = name.replace(GUARD, OLD_GUARD);
+        }
+        graph.node.iter_mut().for_each(|node| node.name = None);
         let (inputs, session) = (Signature::of(&model).inputs, on_cpu(model));
         for (point, word) in POINTS.into_iter().enumerate() {
             let input = |name: &str, dtype: Option<DType>| {
@@ -112,6 +126,7 @@ impl Resolved {
             let inputs = inputs.iter().map(|own| (own.name.clone(), input(&own.name, own.dtype))).collect();
             let mut named = HashMap::new();
             for (name, tensor) in run(&session, &inputs) {
+                let name = name.replace(OLD_GUARD, GUARD);
                 let (dims, shape) = (described[&*name].unwrap().dims().unwrap(), tensor.shape());
                 assert_eq!(dims.len(), shape.len(), "the rank of {name}");
                 for (dim, &size) in dims.iter().zip(shape) {
