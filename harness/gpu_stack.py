@@ -32,6 +32,16 @@ class GpuServer(Server):
         return super().load(name, model, config.replace("KIND_CPU", f"KIND_GPU gpus: {self.gpus[-1:]}"))
 
 
+def passes_server(form: str) -> Server:
+    """Applies the passes for a GPU and runs ORT's kernels too: on the real GPU, or else on the CPU.
+
+    There the form, "tf32" or "f32", says which kind of GPU's passes.
+    """
+    server = GpuServer([int(REAL_GPU)]) if REAL_GPU else Server()
+    server.environment["RUSTOPS_REHEARSE_GPU_PASSES"] = form
+    return server
+
+
 @dataclass(frozen=True)
 class Trace:
     """What was asked of the GPUs, in order. An event is a kind and a name: "copy pinned to device"."""

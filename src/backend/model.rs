@@ -1,6 +1,7 @@
 //! What the instances of one model version share.
 
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{Arc, Weak};
 
 use parking_lot::{Mutex, Once};
@@ -97,8 +98,13 @@ impl ModelState {
         let file = self.read(self.config.cc_model_filenames.get(&format!("{major}.{minor}")))?;
         let cuda_graphs = stream.is_capturable();
         let gpu = Some(accelerators::gpu(&self.config, self.parameters.cuda.clone(), stream)?);
-        let options =
+        let mut options =
             SessionOptions { gpu, cuda_graphs, is_budgeted: false, ..self.parameters.session.clone() };
+        // ORT adds only the time to the prefix, so instances would write one file.
+        static SESSIONS: AtomicUsize = AtomicUsize::new(0);
+        if let Some(prefix) = &mut options.profile {
+            prefix.as_mut_os_string().push(format!("_{}", SESSIONS.fetch_add(1, Ordering::Relaxed)));
+        }
         Ok(Arc::new(Session::load(self.backend.runtime, file, options)?))
     }
 }

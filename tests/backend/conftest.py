@@ -2,10 +2,9 @@ import pytest
 from numpy.testing import assert_allclose
 
 from harness import sessions
-from harness.gpu_stack import REAL_GPU, GpuServer
+from harness.gpu_stack import passes_server
 from harness.profiled import run_profiled
 from harness.repository import parameters
-from harness.server import Server
 
 
 @pytest.fixture
@@ -26,8 +25,5 @@ def ops_run(each_server, name):
 
 @pytest.fixture(scope="module")
 def gpu_passes_server():
-    """Applies the passes for a GPU, and runs ORT's kernels too: on the real GPU, or else on the CPU."""
-    server = GpuServer([int(REAL_GPU)]) if REAL_GPU else Server()
-    server.environment["RUSTOPS_REHEARSE_GPU_PASSES"] = "f32"
-    with server:
+    with passes_server("f32") as server:
         yield server

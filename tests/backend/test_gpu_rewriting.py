@@ -3,6 +3,7 @@
 They run on CPU instances as a rehearsal, or on the GPU where there is one.
 """
 
+import json
 import os
 from functools import partial
 
@@ -15,27 +16,20 @@ from tritonclient.utils import InferenceServerException
 
 from gpu_check.serving import NO_TF32
 from harness import graphs, sessions
-from harness.gpu_stack import REAL_GPU, GpuServer
+from harness.gpu_stack import REAL_GPU, passes_server
 from harness.gpu_trace import ONE_GPU, measure
 from harness.networks import Network, unet
 from harness.profiled import run_profiled
 from harness.repository import parameters
-from harness.server import Server
 
 pytestmark = pytest.mark.gpu
 WIDTH = 8
 
 
-def started(form):
-    server = GpuServer([int(REAL_GPU)]) if REAL_GPU else Server()
-    server.environment["RUSTOPS_REHEARSE_GPU_PASSES"] = form
-    return server
-
-
 @pytest.fixture(scope="module")
-def servers():
-    with started("tf32") as with_tf32, started("f32") as without:
-        yield {True: with_tf32, False: without}
+def servers(gpu_passes_server):
+    with passes_server("tf32") as with_tf32:
+        yield {True: with_tf32, False: gpu_passes_server}
 
 
 @pytest.fixture
@@ -276,3 +270,11 @@ def test_what_a_deformable_block_asks_of_the_gpu(each_gpu_server, name):
     ]
     # The Transposes at the two ends.
     assert len(steady.request.skipped) == 2
+
+
+def test_each_instance_writes_a_profile_of_its_own(each_gpu_server, name, tmp_path):
+    config = "instance_group { count: 2 kind: KIND_CPU }\n" + parameters(
+        profile_file_prefix=tmp_path / "profile"
+    )
+    each_gpu_server.unload(each_gpu_server.load(name, residual_network(), config))
+    assert [bool(json.loads(file.read_text())) for file in tmp_path.iterdir()] == [True, True]

@@ -74,7 +74,8 @@ pub fn settle(editor: &mut Editor, index: usize, twins: &mut Twins, has_tf32: bo
         _ => {
             let mut node = node.is_ours(FUSED_DEFORM).then(|| node.with_int("weight_channels_last", 1))?;
             node.input[3] = twins.constant(editor, &node.input[3], 0)?;
-            if !moves {
+            // Among ONNX Runtime's layers, the kernel's own transposition of the input is the cheaper.
+            if twins.of(&node.input[0]).is_none() || !moves {
                 editor.put(index, node);
                 return Some(());
             }
