@@ -56,8 +56,8 @@ int finish_device(bool only_blocking) {
     int failure = OK;
     for (Stream* stream : streams_of_device(only_blocking)) {
         int status = finish(stream);
-        // Its owner may have destroyed it meanwhile.
-        if (status != OK && status != INVALID_ARGUMENT) failure = status;
+        // Its owner may have destroyed it meanwhile, before or after `finish` looked it up.
+        if (status != OK && status != INVALID_ARGUMENT && status != FOREIGN_STREAM) failure = status;
     }
     return failure;
 }

@@ -11,7 +11,7 @@
 namespace simulator {
 
 // The runtime's errors have the same numbers as the driver's.
-constexpr int OK = 0, INVALID_ARGUMENT = 1, INVALID_DEVICE = 101, UNSUPPORTED = 801;
+constexpr int OK = 0, INVALID_ARGUMENT = 1, INVALID_DEVICE = 101, FOREIGN_STREAM = 201, UNSUPPORTED = 801;
 
 // Calls the simulator's own function, which leaves no trace.
 #define UNTRACED(name, ...) call_behind(#name, __VA_ARGS__)
