@@ -28,7 +28,7 @@ TARGETS = strings config ops graph
 SECONDS = 600
 LONGEST = 512
 
-.PHONY: dist demo serve test lint bench soak fuzz sanitize gpu-check gpu-trace licenses packages image release-check toolchain clean
+.PHONY: dist demo serve test test-tensorrt lint bench soak fuzz sanitize gpu-check gpu-trace licenses packages image release-check toolchain clean
 
 dist: toolchain
 	cargo build --release --locked --workspace --exclude rustops-fuzz
@@ -46,6 +46,10 @@ serve: dist .deps/triton/.done
 test: dist $(GPU_STACK) .deps/oldest-ort/.done .deps/polygraphy/.done .deps/peers/.done
 	cargo test --locked --package rustops --package rustops-fuzz
 	$(BIN)/python -m pytest
+
+# Holds each export in the folder ARGS, as prepared for TensorRT, to its provider's rules.
+test-tensorrt: dist
+	RUSTOPS_CORPUS="$(abspath $(ARGS))" cargo test --locked --package rustops --package rustops-fuzz --test gpu_providers -- --ignored
 
 lint: toolchain
 	cargo fmt --all --check
