@@ -95,6 +95,7 @@ struct Traced {
 
     template <typename Head>
     __device__ void add_points(Head& head) const {
+#pragma unroll 1
         for (int level = 0; level < levels; level++) {
             head.add_level(level, levels, table[level].height, table[level].width, table[level].first);
         }

@@ -29,12 +29,12 @@ def run(session=0, go=True, **indices):
 
 
 @pytest.mark.parametrize("ort", [paths.GPU_ORT, paths.CUDA12_ORT], ids=["cuda13", "cuda12"])
-def test_a_run_waits_once_and_fails_for_a_fault_in_any_node(ort):
+def test_if_asked_a_run_waits_once_and_fails_for_a_fault_in_any_node(ort):
     faults = [{}, {"i": BAD}, {}, {"j": BAD}, {"k": BAD}, {}]
     # The second node refuses this one's shape, after the first has queued its fault.
     cut_short = run(i=BAD, j=np.tile(TURN, (2, 1)))
     runs = [run(0), run(1, j=BAD), run(1), *(run(session, **bad) for bad in faults for session in (0, 1))]
-    outcomes = run_all(ort, CHAIN, [*runs, cut_short, run()])
+    outcomes = run_all(ort, CHAIN, [*runs, cut_short, run()], RUSTOPS_ONE_WAIT_A_RUN="1")
     assert outcomes.waits == [3, 2, 3] + [1] * 14
     assert isinstance(outcomes.answers.pop(-2), str)
     for (_, inputs), answer in zip([*runs, run()], outcomes.answers, strict=True):
@@ -49,7 +49,9 @@ def test_a_run_waits_once_and_fails_for_a_fault_in_any_node(ort):
 @pytest.mark.parametrize("is_last", [True, False])
 def test_a_fault_that_a_branch_hides_is_still_told(is_last):
     later = [] if is_last else [run(), run(go=False, i=BAD), run()]
-    outcomes = run_all(paths.GPU_ORT, BRANCH, [run(), run(go=False, i=BAD), *later])
+    outcomes = run_all(
+        paths.GPU_ORT, BRANCH, [run(), run(go=False, i=BAD), *later], RUSTOPS_ONE_WAIT_A_RUN="1"
+    )
     assert outcomes.stderr.count("are not valid: the GatherTopk node that gives 'a': index 7") == 1
     if later:
         *_, told, own, good = outcomes.answers
@@ -58,9 +60,9 @@ def test_a_fault_that_a_branch_hides_is_still_told(is_last):
         assert_array_equal(good, [[12, 10, 11]])
 
 
-def test_each_node_waits_if_asked_to_even_on_a_sliced_gpu():
+def test_by_default_the_faulty_run_fails_whatever_its_branch_even_on_a_sliced_gpu():
     runs = [run(), run(), run(go=False, i=BAD), run()]
-    outcomes = run_all(paths.GPU_ORT, BRANCH, runs, RUSTOPS_WAIT_FOR_FAULTS="1", SIMULATOR_NO_POOLS="1")
+    outcomes = run_all(paths.GPU_ORT, BRANCH, runs, SIMULATOR_NO_POOLS="1")
     assert outcomes.waits == [2, 2, 1, 2]
     assert "index 7 is out of range" in outcomes.answers[2]
     assert_array_equal(outcomes.answers[3], [[12, 10, 11]])

@@ -1,7 +1,8 @@
 //! Faults on another program's stream, where nothing tells us that a run has ended.
 //!
 //! Only a wait lets an op fail its run. But a session runs its nodes in the same order each time, so once one
-//! run has shown that route, only the last node that can raise a fault waits, on behalf of all.
+//! run has shown that route, only the last node that can raise a fault waits, on behalf of all. A branch can skip that
+//! node, and ORT does not tell an op that it lies in one, so this has to be asked for.
 
 use std::collections::{BTreeMap, HashMap, HashSet};
 use std::io::Write;
@@ -14,7 +15,7 @@ use parking_lot::Mutex;
 use super::faults::{Fault, Faults, Message};
 use crate::{Error, Result};
 
-const ALWAYS_WAITS: &str = "RUSTOPS_WAIT_FOR_FAULTS";
+const ONE_WAIT: &str = "RUSTOPS_ONE_WAIT_A_RUN";
 
 /// A session's, by stream. Runs at the same time have a stream each, unless the program gives them one.
 type Routes = Mutex<HashMap<usize, Arc<Mutex<Route>>>>;
@@ -38,7 +39,7 @@ impl Waypoint {
             sessions.insert(session, Arc::downgrade(&routes));
             routes
         });
-        let always_waits = std::env::var_os(ALWAYS_WAITS).is_some_and(|text| !text.is_empty() && text != "0");
+        let always_waits = std::env::var_os(ONE_WAIT).is_none_or(|text| text.is_empty() || text == "0");
         Self { node: NODES.fetch_add(1, Ordering::Relaxed), routes, always_waits }
     }
 
@@ -139,6 +140,6 @@ impl Visit {
 }
 
 fn log(error: &Error, run: &str) {
-    let advice = format!("Set {ALWAYS_WAITS}=1 so that it is always the faulty run that fails");
+    let advice = format!("Unset {ONE_WAIT}, so that it is always the faulty run that fails");
     let _ = writeln!(std::io::stderr(), "rustops: the outputs of {run} are not valid: {error}. {advice}");
 }
