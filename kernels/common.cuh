@@ -15,6 +15,9 @@ struct Half {
 // Starts a kernel for blocks of up to `threads` threads. Its body sees its parameters as `p`.
 #define KERNEL_OF(threads, name, Parameters) \
     extern "C" __global__ void __launch_bounds__(threads) name(const __grid_constant__ Parameters p)
+// For one that the compiler would otherwise spill from, to fit one more block on each multiprocessor.
+#define KERNEL_OF_64_REGISTERS(name, Parameters) \
+    extern "C" __global__ void __launch_bounds__(BLOCK, 4) name(const __grid_constant__ Parameters p)
 
 __device__ inline float half_bits_to_float(unsigned short bits) {
     float value;

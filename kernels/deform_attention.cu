@@ -95,14 +95,13 @@ struct Traced {
 
     template <typename Head>
     __device__ void add_points(Head& head) const {
-#pragma unroll 1
         for (int level = 0; level < levels; level++) {
             head.add_level(level, levels, table[level].height, table[level].width, table[level].first);
         }
     }
 };
 
-KERNEL(deform_attention_traced, Traced) { sum_heads(p); }
+KERNEL_OF_64_REGISTERS(deform_attention_traced, Traced) { sum_heads(p); }
 
 // Pairs are (height, width).
 struct Dcnv3 {

@@ -26,6 +26,8 @@
         touch_shared_memory, sizeof(Parameters), threads};                      \
     static void name##_body(const Parameters& p)
 
+#define KERNEL_OF_64_REGISTERS KERNEL
+
 #define threadIdx simulator::place.thread
 #define blockIdx simulator::place.block
 #define blockDim simulator::place.threads
