@@ -44,6 +44,11 @@ impl Standard {
     ) -> Result<Listing> {
         let first = |input| -> Result<Option<f64>> {
             let given = call.optional(input).filter(|tensor| !tensor.is_empty());
+            ensure!(
+                given.is_none_or(|tensor| tensor.dtype() != DType::String),
+                "{} must be a number",
+                call.name(input)
+            );
             Ok(given.map(|_| read(input)).transpose()?.map(|tensor| tensor.to_f64()[0]))
         };
         let iou = first(IOU)?.unwrap_or(0.0) as f32;
