@@ -70,7 +70,18 @@ fn prepare(original: &Model, target: Target, has_tf32: bool) -> rustops::Result<
     // The names that loading makes up have "rustops" in them.
     let takes_our_names =
         all_nodes(original).into_iter().flat_map(writes).any(|name| name.contains("rustops"));
-    if is_valid && !takes_our_names && is_well_formed(&original.graph, &HashSet::new()) {
+    // A function sees only its own inputs.
+    let functions_are_closed = original.functions.iter().all(|function| {
+        let output =
+            function.output.iter().map(|name| ValueInfo { name: Some(name.clone()), ..ValueInfo::default() });
+        let body = Graph { node: function.node.clone(), output: output.collect(), ..Graph::default() };
+        is_well_formed(&body, &function.input.iter().map(String::as_str).collect())
+    });
+    if is_valid
+        && !takes_our_names
+        && functions_are_closed
+        && is_well_formed(&original.graph, &HashSet::new())
+    {
         assert!(is_well_formed(&model.graph, &HashSet::new()), "{:?}", model.graph.node);
         let required =
             |model| Vec::from_iter(Signature::of(model).required_inputs().map(|input| input.name.clone()));

@@ -52,6 +52,11 @@ pub fn floats(editor: &Editor, value: &str, most: usize) -> Option<HostTensor> {
     Some(HostTensor::new(halves.shape(), &halves.values::<f16>().to_f32_vec()))
 }
 
+/// The only reader of a fusible node's output, and its index, if it gives one output in turn.
+fn follower<'a>(editor: &'a Editor, node: &Node) -> Option<(usize, &'a Node)> {
+    editor.sole_reader(&node.output[0]).filter(|(_, reader)| reader.output.len() == 1)
+}
+
 /// A binary node's input that is not `own`.
 fn other_input<'a>(node: &'a Node, own: &str) -> Option<&'a str> {
     let [first, second] = &node.input[..] else { return None };
@@ -63,7 +68,7 @@ fn other_input<'a>(node: &'a Node, own: &str) -> Option<&'a str> {
 /// The CPU computes an f16 layer in f32, so it would only lose by rounding its weight again.
 pub fn fold_affine(editor: &mut Editor, index: usize, takes_halves: bool) -> Option<()> {
     let (mut node, at) = fusible(editor.node(index)?).filter(|(node, at)| node.input.len() <= at + 2)?;
-    let (reader_index, reader) = editor.sole_reader(&node.output[0])?;
+    let (reader_index, reader) = follower(editor, &node)?;
     let shape: [usize; 4] = shape_of(editor.constant_tensor(&node.input[at])?)?.try_into().ok()?;
     let is_half = editor.constant_tensor(&node.input[at])?.data_type() == DType::F16 as i32;
     (takes_halves || !is_half).then_some(())?;
@@ -116,7 +121,7 @@ pub fn affine_terms(editor: &Editor, reader: &Node, value: &str, channels: usize
         };
         let (gamma, beta, mean, variance) = (list(1)?, list(2)?, list(3)?, list(4)?);
         let epsilon = f64::from(attributes.float("epsilon", Some(1e-5)).ok()?);
-        (reader.output.len() == 1 && !attributes.flag("training_mode", false).ok()?).then_some(())?;
+        (!attributes.flag("training_mode", false).ok()?).then_some(())?;
         let scale = |channel: usize| gamma[channel] / (variance[channel] + epsilon).sqrt();
         (0..channels)
             .map(|channel| (scale(channel), beta[channel] - mean[channel] * scale(channel)))
@@ -139,8 +144,7 @@ pub fn affine_terms(editor: &Editor, reader: &Node, value: &str, channels: usize
 /// An Add of another feature map. The kernel broadcasts if the two turn out to differ in shape.
 pub fn fold_residual(editor: &mut Editor, index: usize) -> Option<()> {
     let (mut node, _) = fusible(editor.node(index)?).filter(|(node, _)| node.input.len() == 3)?;
-    let (reader_index, reader) =
-        editor.sole_reader(&node.output[0]).filter(|(_, reader)| reader.is("Add"))?;
+    let (reader_index, reader) = follower(editor, &node).filter(|(_, reader)| reader.is("Add"))?;
     let residual = other_input(reader, &node.output[0]).filter(|residual| has_four_axes(editor, residual))?;
     node.input.push(residual.to_owned());
     editor.absorb(index, node, reader_index);
@@ -166,7 +170,7 @@ fn has_four_axes<'a>(editor: &'a Editor, mut value: &'a str) -> bool {
 /// Relu, LeakyRelu, or a Clip with constant bounds.
 pub fn fold_activation(editor: &mut Editor, index: usize) -> Option<()> {
     let (node, _) = fusible(editor.node(index)?)?;
-    let (reader_index, reader) = editor.sole_reader(&node.output[0])?;
+    let (reader_index, reader) = follower(editor, &node)?;
     editor.absorb(index, with_activation(editor, node, reader)?, reader_index);
     Some(())
 }

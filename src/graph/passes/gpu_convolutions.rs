@@ -59,11 +59,13 @@ fn vector_len(dtype: DType) -> usize {
     16 / dtype.size()
 }
 
+pub fn is_unsettled(node: &Node) -> bool {
+    node.is_ours(CONV) || node.is_ours(UP_CONV)
+}
+
 /// Gives a convolution of ours the form in which a GPU runs it. Each that [`adopt`] took must come here.
 pub fn settle(editor: &mut Editor, index: usize, twins: &mut Twins, has_tf32: bool) -> Option<()> {
-    let node = editor
-        .node(index)
-        .filter(|node| node.is_ours(CONV) || node.is_ours(UP_CONV) || is_deformable(node))?;
+    let node = editor.node(index).filter(|node| is_unsettled(node) || is_deformable(node))?;
     let node = fusible(node).map_or_else(|| node.clone(), |(fused, _)| fused);
     let dtype = weight_type(editor, &node, if is_deformable(&node) { 3 } else { 1 })?;
     let moves = has_tensor_cores(dtype, has_tf32);

@@ -119,6 +119,10 @@ pub fn optimize(model: &mut Model, target: Target, has_tf32: bool) -> Optimized 
         }),
         Target::TensorRt => {}
     }
+    // Only a malformed graph leaves one. The CPU's kernel would then run it, on a weight that is not packed.
+    if target != Target::Cpu && editor.nodes().any(gpu_convolutions::is_unsettled) {
+        return Optimized::default();
+    }
 
     if !rewrites.is_empty() {
         store(editor, model);
