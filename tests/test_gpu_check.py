@@ -62,4 +62,4 @@ def test_a_failure_is_kept_and_later_checks_run(capsys):
         with report.check(name):
             require(holds, "the cause")
     assert report.failures == ["first"]
-    assert capsys.readouterr().out == "FAILED: first\nthe cause\npassed: second\n"
+    assert capsys.readouterr().out == "FAILED: first\nthe cause\npassed: second (0 s)\n"

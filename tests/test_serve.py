@@ -81,10 +81,10 @@ def test_tritons_own_backends_stay_available(models, tmp_path):
         assert "using ONNX Runtime 1.19" in server.log()
 
 
-def test_even_a_kill_removes_the_temporary_copy(models, tmp_path, monkeypatch):
+def test_even_a_kill_removes_the_temporary_copy(models, tmp_path):
     server, scratch = serve(tmp_path / "negate.onnx"), tmp_path / "scratch"
     scratch.mkdir()
-    monkeypatch.setenv("TMPDIR", str(scratch))
+    server.environment["TMPDIR"] = str(scratch)
     with pytest.raises(RuntimeError, match="exited with -9"), server:
         (copy,) = scratch.glob("*/models/negate")
         server.process.kill()

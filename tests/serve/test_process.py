@@ -73,7 +73,10 @@ def test_sigterm_answers_every_request_that_was_accepted(protocol):
 @pytest.mark.parametrize(
     ("target", "number"), [("shield", signal.SIGKILL), ("shield", signal.SIGHUP), ("triton", signal.SIGKILL)]
 )
-def test_they_die_together_and_of_the_same_signal(target, number):
+def test_they_die_together_and_of_the_same_signal(target, number, request):
+    # Under nohup, the server would inherit an ignored SIGHUP.
+    inherited = signal.signal(signal.SIGHUP, signal.SIG_DFL)
+    request.addfinalizer(lambda: signal.signal(signal.SIGHUP, inherited))
     with pytest.raises(RuntimeError, match=f"exited with -{number}"), Shielded() as server:
         triton = server.triton_pid()
         os.kill(triton if target == "triton" else server.process.pid, number)
