@@ -4,7 +4,8 @@
 
 // Calls `body<T, N>(p)` for the output's type and width.
 #define BY_WIDTH(body, is_half, is_wide) \
-    ((is_half) ? ((is_wide) ? body<Half, 8>(p) : body<Half, 1>(p)) : ((is_wide) ? body<float, 4>(p) : body<float, 1>(p)))
+    ((is_half) ? ((is_wide) ? body<Half, 8>(p) : body<Half, 1>(p)) \
+               : ((is_wide) ? body<float, 4>(p) : body<float, 1>(p)))
 
 template <int N, typename T>
 __device__ Wide<float, N> load_wide(const T* from) {
@@ -37,7 +38,7 @@ struct Place {
         row = line - image * output.shape[1];
     }
 
-    __device__ void write(const Output& output, Wide<float, N> values) const {
+    __device__ void write(const Output& output, const Wide<float, N>& values) const {
         store_wide(output.values.as<T>() + index, values);
     }
 };
@@ -101,8 +102,8 @@ struct Join {
 template <typename T, int N>
 __device__ void join(const Join& p) {
     if (!Place<T, N>::exists(p.output)) return;
-    int index = thread_index() * N, pixel = (unsigned)index / p.output.shape[3], channel = index - pixel * p.output.shape[3];
-    int part = 0;
+    int index = thread_index() * N, pixel = (unsigned)index / p.output.shape[3];
+    int channel = index - pixel * p.output.shape[3], part = 0;
     while (channel >= p.starts[part + 1]) part++;
     int source = pixel * (p.starts[part + 1] - p.starts[part]) + channel - p.starts[part];
     using Bits = Wide<T, N>;
@@ -132,16 +133,19 @@ template <typename T, int N>
 __device__ void pool(const Pool& p) {
     if (!Place<T, N>::exists(p.output)) return;
     Place<T, N> place(p.output);
-    int top = p.y.first(place.row), bottom = p.y.end(place.row), left = p.x.first(place.column), right = p.x.end(place.column);
+    int top = p.y.first(place.row), bottom = p.y.end(place.row);
+    int left = p.x.first(place.column), right = p.x.end(place.column);
     Wide<float, N> result;
     for (float& value : result.values) value = p.averages ? 0 : __uint_as_float(MINUS_INFINITY);
     for (int row = top; row < bottom; row++) {
-        const T* line = p.input.as<T>() + ((place.image * p.y.input + row) * p.x.input * p.output.shape[3] + place.channel);
+        int first_pixel = (place.image * p.y.input + row) * p.x.input;
+        const T* line = p.input.as<T>() + (first_pixel * p.output.shape[3] + place.channel);
 #pragma unroll 3
         for (int column = left; column < right; column++) {
             Wide<float, N> pixel = load_wide<N>(line + column * p.output.shape[3]);
             for (int i = 0; i < N; i++) {
-                result.values[i] = p.averages ? result.values[i] + pixel.values[i] : fmaxf(result.values[i], pixel.values[i]);
+                float& value = result.values[i];
+                value = p.averages ? value + pixel.values[i] : fmaxf(value, pixel.values[i]);
             }
         }
     }
@@ -173,7 +177,8 @@ __device__ void sum_pixels(const SumPixels& p) {
     Wide<float, N> sums = {};
 #pragma unroll 4
     for (int pixel = threadIdx.x / p.lanes; pixel < count; pixel += rows) {
-        Wide<float, N> read = load_wide<N>(p.input.as<T>() + ((image * p.pixels + start + pixel) * p.channels + channel));
+        int source = (image * p.pixels + start + pixel) * p.channels + channel;
+        Wide<float, N> read = load_wide<N>(p.input.as<T>() + source);
         for (int i = 0; i < N; i++) sums.values[i] += read.values[i];
     }
     for (int i = 0; i < N; i++) partial[threadIdx.x * N + i] = sums.values[i];
@@ -212,7 +217,8 @@ __device__ void resize(const Resize& p) {
         Bilinear point = Bilinear::clamped(p.y.position(place.row), p.x.position(place.column), p.y.input, p.x.input);
         place.write(p.output, point.sample_wide<T, N>(image, channels));
     } else {
-        place.write(p.output, load_wide<N>(image + (p.y.nearest(place.row) * p.x.input + p.x.nearest(place.column)) * channels));
+        int pixel = p.y.nearest(place.row) * p.x.input + p.x.nearest(place.column);
+        place.write(p.output, load_wide<N>(image + pixel * channels));
     }
 }
 

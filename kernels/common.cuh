@@ -48,7 +48,7 @@ struct alignas(N * sizeof(T)) Wide {
 };
 
 template <typename T, int N>
-__device__ void store_wide(T* to, Wide<float, N> values) {
+__device__ void store_wide(T* to, const Wide<float, N>& values) {
     Wide<T, N> rounded;
     for (int i = 0; i < N; i++) store(rounded.values[i], values.values[i]);
     *reinterpret_cast<Wide<T, N>*>(to) = rounded;

@@ -11,7 +11,7 @@ use crate::cuda::Stream;
 use crate::tensor::{DType, HostTensor};
 use crate::{Error, Result};
 
-/// Runs the op's example on `device` and on the CPU, in f32 and f16, and fails if they differ.
+/// Runs the op's example, from two seeds, on `device` and on the CPU, in f32 and f16, and fails if they differ.
 /// A pass is remembered. A failure is not, since its cause may be a passing lack of memory.
 pub fn self_check(declaration: &Declaration, device: usize) -> Result<()> {
     static PASSED: Mutex<BTreeSet<(&str, usize)>> = Mutex::new(BTreeSet::new());
@@ -21,9 +21,9 @@ pub fn self_check(declaration: &Declaration, device: usize) -> Result<()> {
         return Ok(());
     }
     let stream = Stream::new(device)?;
-    let case = example(&mut fastrand::Rng::with_seed(0));
-    let half = declaration.types.contains(&DType::F16).then(|| case.to_half());
-    for case in [Some(case), half].iter().flatten() {
+    let cases = [0, 1].map(|seed| example(&mut fastrand::Rng::with_seed(seed)));
+    let halves = declaration.types.contains(&DType::F16).then(|| cases.each_ref().map(Case::to_half));
+    for case in cases.iter().chain(halves.iter().flatten()) {
         compare(declaration, case, &stream).map_err(|error| {
             Error::unavailable(format!("{} failed its self-check on GPU {device}: {error}", declaration.name))
         })?;

@@ -13,6 +13,7 @@ use super::export::hook_is_safe;
 use super::{Runtime, SessionOptions, providers, tensorrt_graph};
 use crate::error::c_text;
 use crate::graph::nodes::{all_nodes, count_ops};
+use crate::graph::onnx::Model;
 use crate::graph::{self, ExternalFile, OnnxFile, Rewrite, Rows};
 use crate::memory::room;
 use crate::{Error, Result, ops};
@@ -49,15 +50,7 @@ impl Prepared {
         let keeps_deform_conv = tensorrt_graph::standardize(&mut file.model, options)?;
         changed |= graph::claim(&mut file.model)?;
         if options.rewrites() {
-            let (target, has_tf32) = options.passes()?;
-            let optimized = graph::optimize(&mut file.model, target, has_tf32);
-            changed |= !optimized.rewrites.is_empty();
-            for Rewrite { description, nodes } in &optimized.rewrites {
-                debug!("{}: {description}, at {} node(s)", options.name, nodes.len());
-            }
-            if optimized.keeps_layout {
-                options.session_entries.push((DISABLED_OPTIMIZERS.to_owned(), "NchwcTransformer".to_owned()));
-            }
+            changed |= rewrite(&mut file.model, options)?;
         }
         changed |= graph::replace_lacking(&mut file.model, &|op, inputs, opset| {
             !(keeps_deform_conv && op == "DeformConv") && runtime.lacks_kernel(op, inputs, opset)
@@ -103,6 +96,28 @@ impl Prepared {
     }
 }
 
+/// Applies the passes for speed, and returns whether the model changed.
+fn rewrite(model: &mut Model, options: &mut SessionOptions) -> Result<bool> {
+    let (target, has_tf32) = options.passes()?;
+    let original = options.gpu.as_ref().map(|gpu| (model.clone(), gpu.stream.device()));
+    let optimized = graph::optimize(model, target, has_tf32);
+    // What loads must not depend on these passes.
+    if let Some((original, device)) = original.filter(|_| !optimized.rewrites.is_empty())
+        && let Err(error) = our_ops(model).into_iter().try_for_each(|(op, _)| ops::self_check(op, device))
+    {
+        warn!("{}: loads without rewriting, since {error}", options.name);
+        *model = original;
+        return Ok(false);
+    }
+    for Rewrite { description, nodes } in &optimized.rewrites {
+        debug!("{}: {description}, at {} node(s)", options.name, nodes.len());
+    }
+    if optimized.keeps_layout {
+        options.session_entries.push((DISABLED_OPTIMIZERS.to_owned(), "NchwcTransformer".to_owned()));
+    }
+    Ok(!optimized.rewrites.is_empty())
+}
+
 fn commit_from_memory(
     mut builder: SessionBuilder,
     model: &[u8],
@@ -141,16 +156,21 @@ fn our_domain(runtime: &Runtime, skips_inputs: bool) -> Result<&'static Domain> 
     domain.as_ref().map_err(Error::clone)
 }
 
-fn check_cuda_kernels(file: &OnnxFile, model: &str, device: usize) -> Result<()> {
-    for ((domain, name), nodes) in count_ops(&file.model) {
+/// Each with its number of nodes.
+fn our_ops(model: &Model) -> Vec<(&'static ops::Declaration, usize)> {
+    let found = count_ops(model).into_iter().filter_map(|((domain, name), nodes)| {
         let mut ours = ops::registry().chain(ops::private_registry());
-        match ours.find(|op| domain == graph::DOMAIN && op.name == name) {
-            Some(op) if op.has_cuda() => ops::self_check(op, device)?,
-            Some(_) => {
-                warn!("{model}: {name} has no CUDA kernel, so its {nodes} node(s) will run on the CPU")
-            }
-            None => {}
+        Some((ours.find(|op| domain == graph::DOMAIN && op.name == name)?, nodes))
+    });
+    found.collect()
+}
+
+fn check_cuda_kernels(file: &OnnxFile, model: &str, device: usize) -> Result<()> {
+    for (op, nodes) in our_ops(&file.model) {
+        if !op.has_cuda() {
+            warn!("{model}: {} has no CUDA kernel, so its {nodes} node(s) will run on the CPU", op.name);
         }
+        ops::self_check(op, device)?;
     }
     Ok(())
 }

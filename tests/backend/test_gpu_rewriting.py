@@ -16,7 +16,7 @@ from tritonclient.utils import InferenceServerException
 
 from gpu_check.serving import NO_TF32
 from harness import graphs, sessions
-from harness.gpu_stack import REAL_GPU, passes_server
+from harness.gpu_stack import REAL_GPU, SimulatedServer, passes_server
 from harness.gpu_trace import ONE_GPU, measure
 from harness.networks import Network, unet
 from harness.profiled import run_profiled
@@ -270,6 +270,18 @@ def test_what_a_deformable_block_asks_of_the_gpu(each_gpu_server, name):
     ]
     # The Transposes at the two ends.
     assert len(steady.request.skipped) == 2
+
+
+@pytest.mark.skipif(bool(REAL_GPU), reason="needs a faulty cuDNN")
+def test_a_model_loads_unrewritten_if_a_rewrites_kernel_is_wrong_on_this_gpu(name):
+    server = SimulatedServer()
+    server.environment["SIMULATOR_CUDNN_ALWAYS_RECTIFIES"] = "1"
+    with server:
+        server.load(name, residual_network(), ONE_GPU)
+        steady = measure(server, name, {"x": np.ones((1, 3, 16, 24), np.float32)}, requests=1)
+        assert "loads without rewriting, since ChannelsLastConv failed its self-check" in server.log()
+        assert steady.request.skipped
+        assert not [event for event in steady.request.operations if event.startswith(("call", "launch"))]
 
 
 def test_each_instance_writes_a_profile_of_its_own(each_gpu_server, name, tmp_path):

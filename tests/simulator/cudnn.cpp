@@ -1,6 +1,7 @@
 // Stands in for the convolutions that we ask of libcudnn. Descriptors of other layouts are taken, but not run.
 #include <algorithm>
 #include <array>
+#include <cstdlib>
 #include <cstring>
 
 #include "machine.h"
@@ -176,8 +177,9 @@ Status cudnnConvolutionBiasActivationForward(Handle* handle, const float* alpha,
     bool is_known = (*mode == RELU || (*mode == IDENTITY && algorithm == PRECOMPUTED_GEMM)) && window->dilation[0] == 1;
     if (!is_known || *alpha != 1 || (*residual_factor != 0 && *residual_factor != 1)) return NOT_SUPPORTED;
     Tensor added{*z, *residual_factor == 0 ? nullptr : residual};
-    return Convolution{{*x, input}, {*w, weight}, {*y, output}, {*b, bias}, added, *window, *mode == RELU}.queue(
-        handle, {workspace, bytes});
+    bool rectifies = *mode == RELU || getenv("SIMULATOR_CUDNN_ALWAYS_RECTIFIES");
+    Convolution convolution{{*x, input}, {*w, weight}, {*y, output}, {*b, bias}, added, *window, rectifies};
+    return convolution.queue(handle, {workspace, bytes});
 }
 
 }  // extern "C"

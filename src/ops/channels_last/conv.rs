@@ -17,9 +17,11 @@ pub const CONV: Declaration = declare(
     &[Port::main("input"), Port::main("weight"), Port::main("bias"), Port::main("residual").optional()],
     Conv::build,
     |rng| {
-        let case = with_maps(Case::default().ints("pads", &[1, 1]).float("low", 0.0), &[&[2, 5, 7, 8]], rng);
-        let case = case.input(HostTensor::random(&[8, 3, 3, 8], -0.2..0.2, rng));
-        with_maps(case, &[&[8], &[2, 5, 7, 8]], rng)
+        // cuDNN has other kernels for a bias alone.
+        let is_bare = rng.get_seed() == 1;
+        let case = with_maps(Case::default().ints("pads", &[1, 1]), &[&[2, 5, 7, 8]], rng);
+        let case = with_maps(case.input(HostTensor::random(&[8, 3, 3, 8], -0.2..0.2, rng)), &[&[8]], rng);
+        if is_bare { case } else { with_maps(case.float("low", 0.0), &[&[2, 5, 7, 8]], rng) }
     },
 );
 
