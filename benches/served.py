@@ -22,17 +22,23 @@ def phase_seconds(server: Server, model: str) -> list[float]:
     return [statistics[phase]["ns"] / 1e9 for phase in PHASES]
 
 
-def in_backend(server: Server, model: str, request: Callable[[], object]) -> Trial:
+def in_backend(
+    server: Server, model: str, request: Callable[[], object], phases: Sequence[str] = PHASES
+) -> Trial:
+    def seconds() -> float:
+        spent = phase_seconds(server, model)
+        return sum(spent[PHASES.index(phase)] for phase in phases)
+
     def trial() -> float:
-        before = sum(phase_seconds(server, model))
+        before = seconds()
         request()
         # Triton may answer before it has counted the request.
-        while (after := sum(phase_seconds(server, model))) == before:
+        while (after := seconds()) == before:
             pass
         return after - before
 
     return trial
 
 
-def served(server: Server, model: str, inputs: Tensors) -> Trial:
-    return in_backend(server, model, lambda: server.http.infer(model, inputs))
+def served(server: Server, model: str, inputs: Tensors, phases: Sequence[str] = PHASES) -> Trial:
+    return in_backend(server, model, lambda: server.http.infer(model, inputs), phases)

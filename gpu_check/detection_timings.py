@@ -9,10 +9,11 @@ from typing import Any
 import numpy as np
 import onnx
 
-from benches.served import PHASES, phase_seconds
+from benches.served import served
 from benches.timing import Table, Trial, best_ms, timed
 from gpu_check.data_sets import compare
 from gpu_check.report import require
+from gpu_check.serving import placement
 from harness import graphs
 from harness.detections import Scene, by_class
 from harness.graphs import Tensors
@@ -104,18 +105,6 @@ def cases(on_gpu: bool) -> Iterator[Case]:
     yield grid_sample((64 // shrink, 256, 448 // shrink))
 
 
-def served(server: Server, model: str, inputs: Tensors) -> Trial:
-    def seconds() -> float:
-        return phase_seconds(server, model)[PHASES.index("compute_infer")]
-
-    def trial() -> float:
-        before = seconds()
-        server.http.infer(model, inputs)
-        return seconds() - before
-
-    return trial
-
-
 def torch_trials(case: Case, on_gpu: bool) -> dict[str, Trial]:
     """Each run ends with a wait, as a served one does."""
     if not find_spec("torch") or (case.op != "GridSample" and not find_spec("torchvision")):
@@ -134,17 +123,20 @@ def torch_trials(case: Case, on_gpu: bool) -> dict[str, Trial]:
 
 
 def run(on_gpu: bool) -> None:
-    placement = f"instance_group {{ count: 1 kind: {'KIND_GPU gpus: [0]' if on_gpu else 'KIND_CPU'} }}\n"
     table = Table("Standard ops, ms in Triton's compute_infer, or in PyTorch", [*REWRITING, TORCH])
     with Server(flags=["--backend-config=rustops,default-max-batch-size=0"]) as server:
         for number, case in enumerate(cases(on_gpu)):
             model, inputs = case.model(), {case.fed: case.inputs[case.fed]}
             names = {
-                column: server.load(f"{column}_{number}", model, placement + parameters(rewriting=rewriting))
+                column: server.load(
+                    f"{column}_{number}", model, placement(1, on_gpu) + parameters(rewriting=rewriting)
+                )
                 for column, rewriting in REWRITING.items()
             }
             ours, theirs = (server.http.infer(name, inputs) for name in names.values())
-            trials = {column: served(server, name, inputs) for column, name in names.items()}
+            trials = {
+                column: served(server, name, inputs, ["compute_infer"]) for column, name in names.items()
+            }
             table.row(case.label, best_ms(trials | torch_trials(case, on_gpu), rounds=1))
             compare(ours, theirs)
             if case.op == "NonMaxSuppression":

@@ -13,12 +13,12 @@ from tritonclient.utils import InferenceServerException
 
 from gpu_check import data_sets
 from gpu_check.report import CheckFailed
-from gpu_check.serving import GRAPHS
+from gpu_check.serving import GRAPHS, placement
 from harness import paths
 from harness.gpu_stack import SimulatedServer, Trace
 from harness.graphs import Tensors
 
-ONE_GPU = "instance_group { count: 1 kind: KIND_GPU gpus: [0] }\n"
+ONE_GPU = placement(1, on_gpu=True)
 # Enough for arenas to grow, and for a graph to be captured.
 WARM_UPS = 5
 REQUESTS = 100
