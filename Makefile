@@ -1,4 +1,4 @@
-# Every target fetches what it needs into .deps/, at the versions in requirements/.
+# Every target fetches what it needs into .deps/, at the versions in tools/requirements/.
 PYTHON ?= python3
 DEPS := $(CURDIR)/.deps
 BIN := .deps/venv/bin
@@ -6,6 +6,8 @@ ENGINE = $(if $(shell command -v docker),docker,podman)
 IMAGE = gpu
 GPU_STACK = .deps/triton/.done .deps/gpu-ort/.done .deps/gpu-ort-cuda12/.done
 SITE = $(shell $(BIN)/python -c "import sysconfig; print(sysconfig.get_path('platlib'))")
+# Lets an environment in .deps/ import the packages in tools/.
+ADD_TOOLS = for site in $(@D)/lib/python3.*/site-packages; do echo ../../../../../tools > $$site/tools.pth; done
 
 # triton-sys runs bindgen. The libclang wheel has no stddef.h, so the C compiler lends its own.
 export LIBCLANG_PATH := $(DEPS)/libclang
@@ -49,7 +51,7 @@ test: dist $(GPU_STACK) .deps/oldest-ort/.done .deps/polygraphy/.done .deps/peer
 
 # Holds each export in the folder ARGS, as prepared for TensorRT, to its provider's rules.
 test-tensorrt: dist
-	RUSTOPS_CORPUS="$(abspath $(ARGS))" cargo test --locked --package rustops --package rustops-fuzz --test gpu_providers -- --ignored
+	RUSTOPS_CORPUS="$(abspath $(ARGS))" cargo test --locked --package rustops --package rustops-fuzz --test runtime -- --ignored
 
 lint: toolchain
 	cargo fmt --all --check
@@ -109,20 +111,22 @@ clean:
 
 toolchain: .deps/venv/.done .deps/nvcc/.done .deps/cuda12/.done
 
-.deps/venv/.done: requirements/dev.txt
+.deps/venv/.done: tools/requirements/dev.txt
 	$(PYTHON) -m venv .deps/venv
 	$(BIN)/python -m pip install --quiet -r $<
 	ln -sfn "$$($(BIN)/python -c 'import clang; print(*clang.__path__)')/native" .deps/libclang
+	$(ADD_TOOLS)
 	touch $@
 
 # Only conda-forge has mmcv ready built, so the benchmarks and the oracle scripts need micromamba.
-.deps/oracles/.done: requirements/oracles.yml requirements/dev.txt
+.deps/oracles/.done: tools/requirements/oracles.yml tools/requirements/dev.txt
 	micromamba create --yes --quiet --prefix "$(DEPS)/oracles" --file $<
-	.deps/oracles/bin/python -m pip install --quiet -r requirements/dev.txt
+	.deps/oracles/bin/python -m pip install --quiet -r tools/requirements/dev.txt
+	$(ADD_TOOLS)
 	touch $@
 
 # Wheels that are wanted for their files, each set in a folder of its own.
-.deps/%/.done: requirements/%.txt | .deps/venv/.done
+.deps/%/.done: tools/requirements/%.txt | .deps/venv/.done
 	rm -rf $(@D)
 	$(BIN)/python -m pip install --quiet --no-deps --target $(@D) -r $<
 	touch $@

@@ -12,7 +12,7 @@ FROM ${RUST_IMAGE} AS build
 RUN apt-get update && apt-get install --yes --no-install-recommends g++ make python3-venv
 WORKDIR /src
 COPY Makefile ./
-COPY requirements requirements
+COPY tools/requirements tools/requirements
 RUN make toolchain
 COPY . .
 RUN make dist licenses
@@ -22,7 +22,7 @@ COPY --from=build /src/dist /
 
 FROM ${DEBIAN_IMAGE} AS triton-wheel
 RUN apt-get update && apt-get install --yes --no-install-recommends python3-pip
-COPY requirements/triton.txt /
+COPY tools/requirements/triton.txt /
 RUN pip install --no-deps --target /wheel --requirement /triton.txt \
  && mkdir -p /triton/share/licenses/triton \
  && mv /wheel/pytriton/tritonserver/bin /wheel/pytriton/tritonserver/caches /triton \

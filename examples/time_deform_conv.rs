@@ -14,7 +14,7 @@ use rustops::ops::{Uploaded, find};
 use rustops::tensor::HostTensor;
 use rustops::{Result, ensure};
 
-/// Runs between waits, so that a wait's own cost does not count. As in gpu_check/op_timings.py.
+/// Runs between waits, so that a wait's own cost does not count. As in tools/gpu_check/op_timings.py.
 const BURST: u32 = 20;
 const PATIENCE: Duration = Duration::from_millis(300);
 

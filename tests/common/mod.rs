@@ -28,11 +28,13 @@ pub fn stream() -> Stream {
     Stream::new(device.unwrap_or(0)).unwrap()
 }
 
-/// A command that runs one of this program's tests in a process of its own. Inside that process, `None`.
+/// A command that runs a test of the caller's module in a process of its own. Inside that process, `None`.
 pub fn rerun(test: &str) -> Option<Command> {
     const MARK: &str = "RUSTOPS_TEST_RERUN";
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args([test, "--exact"]).env(MARK, "1").env("RUST_BACKTRACE", "0");
+    let caller = std::thread::current();
+    let (module, _) = caller.name().and_then(|name| name.rsplit_once("::")).expect("a test's thread");
+    command.args([&format!("{module}::{test}"), "--exact"]).env(MARK, "1").env("RUST_BACKTRACE", "0");
     std::env::var_os(MARK).is_none().then_some(command)
 }
 

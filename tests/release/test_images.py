@@ -120,7 +120,7 @@ def test_the_cpu_image_brings_ca_certificates(cpu_image):
     assert count(DEBIAN) == 0 and count(cpu_image) > 100
 
 
-@pytest.mark.skipif("CORPUS_CHECKER" not in os.environ, reason="needs real exports: see harness/corpus.py")
+@pytest.mark.skipif("CORPUS_CHECKER" not in os.environ, reason="needs real exports: see harness.corpus")
 def test_the_cpu_image_serves_dbnetpp(cpu_image, tmp_path):
     checker = [sys.executable, Path(os.environ["CORPUS_CHECKER"])]
     subprocess.run([*checker, "repo", tmp_path / "models", "dbnetpp"], check=True)
@@ -151,7 +151,7 @@ def test_a_containers_allowance_sizes_the_pool_and_bounds_memory(cpu_image, tmp_
 @pytest.mark.parametrize("model", [MODEL, "dbnetpp"])
 def test_four_clients_with_mixed_pictures_in_512_mebibytes(cpu_image, models, model):
     if model == "dbnetpp":
-        checker = os.environ.get("CORPUS_CHECKER") or pytest.skip("needs real exports: see harness/corpus.py")
+        checker = os.environ.get("CORPUS_CHECKER") or pytest.skip("needs real exports: see harness.corpus")
         subprocess.run([sys.executable, checker, "repo", models, model], check=True)
     sizes = [(320, 320), (640, 640), (736, 1280), (480, 864), (1024, 1024), (1280, 1280), (1536, 2048)]
 

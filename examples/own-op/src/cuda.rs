@@ -4,7 +4,7 @@ use rustops::Result;
 use rustops::cuda::{Floats, Gpu, Grid};
 use rustops::ops::Call;
 
-use crate::kernels::SOFT_SHRINK;
+use super::kernels::SOFT_SHRINK;
 
 /// As in kernels.cu.
 #[repr(C)]

@@ -1,9 +1,0 @@
-"""What a bundle holds, beside the parts of the repository that it mirrors."""
-
-from pathlib import Path
-
-TESTS = Path("programs/tests")
-TIMER = Path("programs/time_deform_conv")
-SITE = Path("site")
-MODELS = Path("models")
-DBNETPP = Path("dbnetpp")

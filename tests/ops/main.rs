@@ -1,0 +1,26 @@
+//! Each op against a naive reference, on every instruction set and on the simulator or a GPU.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod attention;
+mod batched_nms;
+mod bev_pool;
+mod channels_last;
+mod conv;
+mod deform_attention;
+mod deform_conv;
+mod every_op;
+mod grid_sample;
+mod indexing;
+mod limits;
+mod nms;
+mod normalize;
+mod own_op;
+mod reference_pages;
+mod resample;
+mod roi_align;
+mod scan;
+mod self_check;
+mod support;
+mod wide_maps;

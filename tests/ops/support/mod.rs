@@ -1,0 +1,6 @@
+//! What the tests of several ops share.
+
+pub mod batches;
+pub mod boxes;
+pub mod cases;
+pub mod sampling;

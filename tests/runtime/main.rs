@@ -1,0 +1,8 @@
+//! Sessions and their memory. `gpu_providers` replaces ORT's API table for this whole program.
+
+#[path = "../common/mod.rs"]
+mod common;
+
+mod gaps;
+mod gpu_providers;
+mod tensorrt;
