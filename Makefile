@@ -32,8 +32,10 @@ LONGEST = 512
 
 .PHONY: dist demo serve test test-tensorrt lint bench soak fuzz sanitize gpu-check gpu-trace licenses packages image release-check toolchain clean
 
+# The example is built apart, as its author would, since a workspace's crates share their features.
 dist: toolchain
-	cargo build --release --locked --workspace --exclude rustops-fuzz
+	cargo build --release --locked --workspace --exclude rustops-fuzz --exclude own-op
+	cargo build --release --locked --package own-op
 	install -D -t dist/backends/rustops target/release/libtriton_rustops.so
 	install -D -t dist/lib target/release/librustops_ort.so
 	install -D -t dist/bin target/release/rustops
@@ -56,6 +58,7 @@ test-tensorrt: dist
 lint: toolchain
 	cargo fmt --all --check
 	cargo clippy --locked --workspace --all-targets -- -D warnings
+	cargo clippy --locked --package own-op -- -D warnings
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy

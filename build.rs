@@ -12,6 +12,7 @@ use std::{env, fs};
 
 fn main() {
     println!("cargo::rerun-if-changed=src/graph/onnx.proto");
+    #[cfg(feature = "server")]
     protobuf_codegen::Codegen::new()
         .pure()
         .customize(protobuf_codegen::Customize::default().tokio_bytes(true).lite_runtime(true))
@@ -28,8 +29,11 @@ fn main() {
     fs::write(out.join("fatbins.rs"), format!("&[{}]", entries.concat())).expect("OUT_DIR is writable");
 }
 
-/// An empty `NVCC` asks for a build without kernels.
+/// An empty `NVCC` asks for a build without kernels. An op library has no use for them.
 fn find_compiler() -> Option<Box<dyn kernels::Compiler>> {
+    if !cfg!(feature = "server") {
+        return None;
+    }
     let nvcc = match env::var_os("NVCC") {
         Some(nvcc) if nvcc.is_empty() => return None,
         Some(nvcc) => Some(nvcc.into()),

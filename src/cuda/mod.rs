@@ -13,6 +13,7 @@ mod relay;
 mod route;
 mod sampling;
 mod stream;
+#[cfg(feature = "server")]
 mod transpose;
 mod views;
 mod workspace;
@@ -28,5 +29,6 @@ pub use modules::{Fatbin, Kernel, has_kernels};
 pub use relay::Relay;
 pub use route::Waypoint;
 pub use stream::{Buffer, Stream};
+#[cfg(feature = "server")]
 pub use transpose::Transpose;
 pub use views::{Floats, Ints, Pointer, View};

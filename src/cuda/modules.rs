@@ -17,9 +17,9 @@ pub struct Fatbin<Bytes: ?Sized>(pub Bytes);
 /// The stem of each file in kernels/, and its code.
 static FATBINS: &[(&str, &Fatbin<[u8]>)] = include!(concat!(env!("OUT_DIR"), "/fatbins.rs"));
 
-/// Whether this build had nvcc.
+/// Whether this build had nvcc, or is an op library's, which brings its own kernels.
 pub fn has_kernels() -> bool {
-    !FATBINS.is_empty()
+    !FATBINS.is_empty() || !cfg!(feature = "server")
 }
 
 /// A kernel to launch. A name alone means one in kernels/, whose file's stem it starts with.

@@ -3,6 +3,10 @@
 use crate::tensor::HostTensor;
 use crate::{Error, Result, bail, ensure};
 
+/// An attribute that keeps one of our nodes from using TF32. Our ops otherwise ask their stream, which the
+/// TensorRT provider makes with the CUDA provider's default settings instead of the session's.
+pub const NO_TF32: &str = "rustops_no_tf32";
+
 /// A scalar is a list of one, and a tensor is a flat list, because exporters use all three for one attribute.
 #[derive(Clone, Debug, PartialEq)]
 pub enum Attribute {

@@ -2,28 +2,33 @@
 
 mod adapter;
 mod api;
-mod arena;
-mod budget;
-mod environment;
 pub mod export;
-mod missing_ops;
-mod options;
-mod prepared;
-mod providers;
-mod replay;
-mod runner;
-mod session;
-pub mod shared_object;
-mod tensorrt_graph;
-mod value;
 
-pub use arena::SHRINKAGE;
-pub use budget::Budget;
-pub use environment::{Pools, Runtime};
-pub use missing_ops::OpUse;
-pub use options::{Gpu, Optimization, ProviderOptions, SessionOptions};
-pub use providers::{CONV_SEARCH, search_briefly};
-pub use runner::{Destination, Runner, Stopper};
-pub use session::Session;
-pub use tensorrt_graph::{STANDARD_DEFORM_CONV, extend_profiles};
-pub use value::Value;
+cfg_if::cfg_if! {
+    if #[cfg(feature = "server")] {
+        mod arena;
+        mod budget;
+        mod environment;
+        mod missing_ops;
+        mod options;
+        mod prepared;
+        mod providers;
+        mod replay;
+        mod runner;
+        mod session;
+        pub mod shared_object;
+        mod tensorrt_graph;
+        mod value;
+
+        pub use arena::SHRINKAGE;
+        pub use budget::Budget;
+        pub use environment::{Pools, Runtime};
+        pub use missing_ops::OpUse;
+        pub use options::{Gpu, Optimization, ProviderOptions, SessionOptions};
+        pub use providers::{CONV_SEARCH, search_briefly};
+        pub use runner::{Destination, Runner, Stopper};
+        pub use session::Session;
+        pub use tensorrt_graph::{STANDARD_DEFORM_CONV, extend_profiles};
+        pub use value::Value;
+    }
+}

@@ -11,13 +11,10 @@ use crate::graph::DOMAIN;
 use crate::graph::nodes::for_each_body;
 use crate::graph::onnx::Model;
 use crate::graph::tensorrt::{self, PROFILE_KEYS, Profiles};
+use crate::ops::NO_TF32;
 
 /// A flag among TensorRT's options that is ours, and does not reach the provider.
 pub const STANDARD_DEFORM_CONV: &str = "standard_deform_conv";
-
-/// An attribute that keeps one of our nodes from using TF32. Our ops otherwise ask their stream, which the
-/// TensorRT provider makes with the CUDA provider's default settings instead of the session's.
-pub(super) const NO_TF32: &str = "rustops_no_tf32";
 
 /// In these releases the provider swaps the usual and the largest elements of a value that describes a shape.
 const SWAPS_SHAPE_VALUES: RangeInclusive<u32> = 23..=29;

@@ -8,9 +8,8 @@ use super::host::SessionHost;
 use super::{Provider, Variant, attributes};
 use crate::cpu::{Cpu, SerialHost};
 use crate::cuda::{Gpu, Waypoint};
-use crate::ops::{Attributes, Call, Declaration, Op, Outputs, Tensor};
+use crate::ops::{Attributes, Call, Declaration, NO_TF32, Op, Outputs, Tensor};
 use crate::runtime::api::{call, describe, get, signed, status_of};
-use crate::runtime::tensorrt_graph::NO_TF32;
 use crate::tensor::DType;
 use crate::{Error, Result};
 

@@ -1,0 +1,44 @@
+//! The list of our ops.
+
+use super::{
+    Declaration, attention, bev_pool, channels_last, conv, deform_attention, deform_conv, grid_sample,
+    indexing, nms, normalize, resample, roi_align, scan,
+};
+
+const FAMILIES: &[&[Declaration]] = &[
+    deform_conv::OPS,
+    grid_sample::OPS,
+    roi_align::OPS,
+    deform_attention::OPS,
+    resample::OPS,
+    bev_pool::OPS,
+    nms::OPS,
+    normalize::OPS,
+    attention::OPS,
+    indexing::OPS,
+    scan::OPS,
+];
+
+/// Ops that only our own rewriting writes. No file is searched for them, and no op library has them.
+const PRIVATE: &[&[Declaration]] = &[
+    conv::OPS,
+    channels_last::OPS,
+    deform_conv::FUSED,
+    nms::PRIVATE,
+    roi_align::PRIVATE,
+    deform_attention::PRIVATE,
+];
+
+pub fn private_registry() -> impl Iterator<Item = &'static Declaration> {
+    PRIVATE.iter().copied().flatten()
+}
+
+/// Every op that exporters write and we have.
+pub fn registry() -> impl Iterator<Item = &'static Declaration> {
+    FAMILIES.iter().copied().flatten()
+}
+
+/// The op that a node of this domain and type means, if it is one of ours.
+pub fn find(domain: &str, name: &str) -> Option<&'static Declaration> {
+    registry().find(|op| op.answers_to(domain, name))
+}
