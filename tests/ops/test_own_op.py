@@ -1,6 +1,5 @@
 """The example crate of docs/write-your-own-op.md, which `make dist` builds."""
 
-import json
 import os
 import shutil
 import subprocess
@@ -54,19 +53,13 @@ def test_the_commands_take_it(tmp_path):
     assert "must be 0 or more" in tool.refusal("run", save(tmp_path, model(threshold=-1.0)), *library)
 
 
-def cargo(*arguments):
-    return subprocess.check_output(
-        ["cargo", *arguments, "--locked", "--package=own-op"], cwd=paths.ROOT, text=True
-    )
+def crates(*options):
+    command = ["cargo", "tree", "--locked", "--package=own-op", "--edges=normal,build", "--prefix=none"]
+    tree = subprocess.check_output([*command, *options], cwd=paths.ROOT, text=True)
+    return {line.split()[0] for line in tree.splitlines()}
 
 
 def test_it_builds_none_of_the_servers_dependencies():
-    def crates(*options):
-        return {
-            line.split()[0]
-            for line in cargo("tree", "--edges=normal,build", "--prefix=none", *options).splitlines()
-        }
-
     assert crates("--depth=1") == {"own-op", "rustops-op"}
     assert not crates() & {
         "bindgen",
@@ -90,14 +83,6 @@ def test_it_holds_none_of_our_ops_or_kernels():
     assert library.count(fatbin) == 1 < ours.count(fatbin)
 
 
-@pytest.fixture(scope="module")
-def rustops_op():
-    """The file that `make dist` built the example against."""
-    messages = map(json.loads, cargo("build", "--release", "--message-format=json").splitlines())
-    [artifact] = [m for m in messages if m.get("target", {}).get("name") == "rustops_op"]
-    return artifact["filenames"][0]
-
-
 @pytest.mark.parametrize(
     ("file", "right", "wrong", "complaint"),
     [
@@ -106,9 +91,7 @@ def rustops_op():
         ("lib.rs", "fn run_cpu", "#[cfg(any())] fn run_cpu", "missing: `run_cpu`"),
     ],
 )
-def test_a_kernel_that_is_declared_but_not_defined_fails_the_build(
-    tmp_path, rustops_op, file, right, wrong, complaint
-):
+def test_a_kernel_that_is_declared_but_not_defined_fails_the_build(tmp_path, file, right, wrong, complaint):
     """Takes cargo's steps by hand, to use the rustops that is already built."""
     crate = shutil.copytree(paths.ROOT / "examples/own-op", tmp_path / "examples/own-op")
     (tmp_path / "kernels").symlink_to(paths.ROOT / "kernels")
@@ -123,7 +106,7 @@ def test_a_kernel_that_is_declared_but_not_defined_fails_the_build(
     rustc = ["rustc", "--edition=2024", "--out-dir", tmp_path]
     subprocess.run([*rustc, "build.rs"], check=True, **options)
     subprocess.run(tmp_path / "build", check=True, **options)
-    rustops = [f"--extern=rustops={rustops_op}", f"-Ldependency={RELEASE}/deps"]
+    rustops = [f"--extern=rustops={RELEASE}/librustops_op.rlib", f"-Ldependency={RELEASE}/deps"]
     library = ["--crate-type=cdylib", "--emit=metadata", "--cfg=cuda", "src/lib.rs"]
     built = subprocess.run([*rustc, *rustops, *library], text=True, **options)
     assert built.returncode != 0 and complaint in built.stderr, built.stderr
