@@ -49,11 +49,11 @@ serve: dist .deps/triton/.done
 
 test: dist $(GPU_STACK) .deps/oldest-ort/.done .deps/polygraphy/.done .deps/peers/.done
 	cargo test --locked --package rustops --package rustops-fuzz
-	$(BIN)/python -m pytest
+	$(BIN)/python -m pytest --numprocesses=2 --dist=loadfile
 
 # Holds each export in the folder ARGS, as prepared for TensorRT, to its provider's rules.
 test-tensorrt: dist
-	RUSTOPS_CORPUS="$(abspath $(ARGS))" cargo test --locked --package rustops --package rustops-fuzz --test runtime -- --ignored
+	RUSTOPS_CORPUS="$(abspath $(ARGS))" cargo test --locked --package rustops --package rustops-fuzz --test runtime tensorrt -- --ignored
 
 lint: toolchain
 	cargo fmt --all --check

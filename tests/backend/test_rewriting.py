@@ -14,9 +14,23 @@ from harness.profiled import run_profiled
 from harness.repository import parameters
 
 FLAGS = set(Path("/proc/cpuinfo").read_text().split())
-# 1 where our vectors are as wide as ORT's, and so convolutions are taken over.
-TAKEN = int({"avx512_vbmi2", "gfni"} <= FLAGS if "avx512f" in FLAGS else {"avx2", "fma"} <= FLAGS)
+# Convolutions are taken over only where our vectors are as wide as ORT's.
+HAS_WIDE_VECTORS = ({"avx512_vbmi2", "gfni"} if "avx512f" in FLAGS else {"avx2", "fma"}) <= FLAGS
 WIDE = 32
+
+
+@pytest.fixture
+def packed_ops(ops_run):
+    """`ops_run`, for a test that expects our convolutions. A CPU without them skips the rest of that test."""
+
+    def check(*arguments, **options):
+        ops = ops_run(*arguments, **options)
+        if not HAS_WIDE_VECTORS:
+            assert ops["PackedConv"] + ops["PackedUpConv"] == 0
+            pytest.skip("the answer is right, but this CPU leaves convolutions to ONNX Runtime")
+        return ops
+
+    return check
 
 
 def image(channels=WIDE):
@@ -39,17 +53,17 @@ def scalar(net, number):
     [(16, False, 0), (32, False, 2), (32, True, 0), (128, True, 1)],
     ids=["narrow", "all", "mixed", "very_wide_only"],
 )
-def test_scopes(ops_run, channels, grouped, taken):
+def test_scopes(packed_ops, channels, grouped, taken):
     net = Network(channels)
     y = net.conv(net.conv("x", channels), 8, kernel=1)
     model = net.model([net.conv(y, 8, group=2) if grouped else y])
-    assert ops_run(model, image(channels))["PackedConv"] == taken * TAKEN
+    assert packed_ops(model, image(channels))["PackedConv"] == taken
 
 
 @pytest.mark.parametrize(("stride", "taken"), [(1, 0), (2, 2)])
-def test_winograd_must_have_enough_of_the_work(ops_run, stride, taken):
+def test_winograd_must_have_enough_of_the_work(packed_ops, stride, taken):
     model = after_conv(lambda net, y: net.conv(y, WIDE, kernel=5, stride=stride))
-    assert ops_run(model, image())["PackedConv"] == taken * TAKEN
+    assert packed_ops(model, image())["PackedConv"] == taken
 
 
 @pytest.mark.parametrize(
@@ -68,11 +82,11 @@ def test_winograd_must_have_enough_of_the_work(ops_run, stride, taken):
         ("ConvTranspose", (2, 2), {"strides": [2, 2], "group": 2}, None),
     ],
 )
-def test_adoption(ops_run, op, kernel, attributes, taken):
+def test_adoption(packed_ops, op, kernel, attributes, taken):
     shape = (5, WIDE) if op == "Conv" else (WIDE, 5)
     model = after_conv(lambda net, y: net.op(op, y, net.random(*shape, *kernel, scale=0.1), **attributes))
-    ops = ops_run(model, image())
-    if taken and TAKEN:
+    ops = packed_ops(model, image())
+    if taken:
         assert ops[taken] >= 1 and ops.total() == 2
     else:
         assert ops[op] >= 1
@@ -98,29 +112,29 @@ FOLDED = {
 
 
 @pytest.mark.parametrize("tail", FOLDED)
-def test_folding(ops_run, tail):
-    ops = ops_run(after_conv(FOLDED[tail]), image())
-    assert ops == {"PackedConv": 1} if TAKEN else not ops["PackedConv"]
+def test_folding(packed_ops, tail):
+    ops = packed_ops(after_conv(FOLDED[tail]), image())
+    assert ops == {"PackedConv": 1}
 
 
-def test_folding_into_an_up_convolution(ops_run):
+def test_folding_into_an_up_convolution(packed_ops):
     def tail(net, y):
         return net.op("Relu", net.op("Add", net.batch_norm(net.up_conv(y, 5)), net.up_conv("x", 5)))
 
-    ops = ops_run(after_conv(tail), image())
-    assert ops == {"PackedConv": 1, "PackedUpConv": 2} if TAKEN else not ops["PackedUpConv"]
+    ops = packed_ops(after_conv(tail), image())
+    assert ops == {"PackedConv": 1, "PackedUpConv": 2}
 
 
 @pytest.mark.parametrize("smaller", ["residual", "convolution"])
-def test_a_residual_that_broadcasts(ops_run, smaller):
+def test_a_residual_that_broadcasts(packed_ops, smaller):
     def tail(net, y):
         pooled = net.op("MaxPool", "x", kernel_shape=[13, 1])
         if smaller == "residual":
             return net.op("Relu", net.op("Add", y, pooled))
         return [y, net.op("Relu", net.op("Add", net.conv(pooled, 1), "x"))]
 
-    ops = ops_run(after_conv(tail), image())
-    assert not (TAKEN and ops["Add"] + ops["Relu"])
+    ops = packed_ops(after_conv(tail), image())
+    assert (ops["PackedConv"], ops["Add"] + ops["Relu"]) == (1 if smaller == "residual" else 2, 0)
 
 
 def in_branch(net, y):
@@ -147,9 +161,9 @@ def in_loop(net, y):
     [lambda net, y: y, lambda net, y: net.op("Neg", y), in_branch, in_loop],
     ids=["output", "second_reader", "branch", "loop"],
 )
-def test_a_value_that_others_see_is_kept(ops_run, tail, expose):
+def test_a_value_that_others_see_is_kept(packed_ops, tail, expose):
     model = after_conv(lambda net, y: [FOLDED[tail](net, y), expose(net, y)])
-    assert ops_run(model, image())["PackedConv"] == TAKEN
+    assert packed_ops(model, image())["PackedConv"] == 1
 
 
 NEAR_MISSES = {
@@ -165,23 +179,23 @@ NEAR_MISSES = {
 
 
 @pytest.mark.parametrize("case", NEAR_MISSES)
-def test_near_misses_are_left_alone(ops_run, case):
+def test_near_misses_are_left_alone(packed_ops, case):
     op, tail = NEAR_MISSES[case]
-    ops = ops_run(after_conv(tail), image())
-    assert ops[op] == 1 or not TAKEN
+    ops = packed_ops(after_conv(tail), image())
+    assert (ops["PackedConv"], ops[op]) == (1, 1)
 
 
-def test_a_shared_weight_is_folded_for_each_reader(ops_run):
+def test_a_shared_weight_is_folded_for_each_reader(packed_ops):
     def tail(net, y):
         twin = net.op("Conv", *net.nodes[0].input, pads=[1] * 4)
         transposed = net.op("ConvTranspose", "x", net.nodes[0].input[1])
         return [net.batch_norm(y), net.batch_norm(twin), transposed]
 
-    assert ops_run(after_conv(tail), image())["PackedConv"] == 2 * TAKEN
+    assert packed_ops(after_conv(tail), image())["PackedConv"] == 2
 
 
 @pytest.mark.parametrize("index", range(8))
-def test_an_initializer_can_still_be_overridden(ops_run, index):
+def test_an_initializer_can_still_be_overridden(packed_ops, index):
     """The weight, the bias, the four lists of the normalisation, a scale and a bound, in turn."""
     model = after_conv(
         lambda net, y: net.op("Clip", FOLDED["scale"](net, net.batch_norm(y)), scalar(net, -1))
@@ -196,16 +210,17 @@ def test_an_initializer_can_still_be_overridden(ops_run, index):
     override = {tensor.name: onnx.numpy_helper.to_array(tensor) * np.float32(0.5)}
     config = repository.port("input", "x", "FP32", [-1, WIDE, -1, -1])
     config += repository.port("input", tensor.name, "FP32", list(tensor.dims), "optional: true")
-    assert ops_run(model, image() | override, config=config)["PackedConv"] == (TAKEN if index else 0)
+    assert packed_ops(model, image() | override, config=config)["PackedConv"] == (1 if index else 0)
 
 
-def test_old_files_list_their_constants_as_inputs(ops_run):
+def test_old_files_list_their_constants_as_inputs(packed_ops):
     model = after_conv(lambda net, y: net.op("Clip", net.batch_norm(y), min=0.0, max=1.0))
     model.ir_version, model.opset_import[0].version = 3, 9
     model.graph.input.extend(value(tensor.name, tensor.dims) for tensor in model.graph.initializer)
-    assert (ops_run(model, image()) == {"PackedConv": 1}) == TAKEN
+    assert packed_ops(model, image()) == {"PackedConv": 1}
 
 
+@pytest.mark.skipif(not HAS_WIDE_VECTORS, reason="this CPU leaves convolutions to ONNX Runtime")
 def test_external_weights(each_server, name):
     model = after_conv(lambda net, y: net.op("MatMul", FOLDED["all"](net, y), net.random(18, 40, scale=0.1)))
     [expected] = sessions.run(model, image()).values()
@@ -213,7 +228,7 @@ def test_external_weights(each_server, name):
     onnx.save(model, version / "model.onnx", save_as_external_data=True, size_threshold=0)
     answer, ops = run_profiled(each_server, name, None, image())
     np.testing.assert_allclose(*answer.values(), expected, atol=1e-4)
-    assert (ops == {"PackedConv": 1, "MatMul": 1}) == TAKEN
+    assert ops == {"PackedConv": 1, "MatMul": 1}
 
 
 @pytest.mark.parametrize(
@@ -288,7 +303,8 @@ def test_joined_offsets(ops_run, cut, joins, exported):
 
 
 def test_exposed_offsets_are_still_computed(ops_run):
-    assert ops_run(dcn_block(sliced(), exported=False, exposes=True), image(8))["Sigmoid"] == 1
+    ops = ops_run(dcn_block(sliced(), exported=False, exposes=True), image(8))
+    assert (ops["FusedDeformConv"], ops["Sigmoid"]) == (1, 1)
 
 
 @pytest.mark.parametrize("outputs", [["y"], ["y", "weights"]], ids=["unread", "read"])
@@ -319,9 +335,9 @@ def test_a_file_with_a_private_op_is_refused(load_error, op):
     [([1], 1), ([-3], 1), ([2], 0), ([1, 2], 0)],
     ids=["channels", "from_end", "rows", "both"],
 )
-def test_a_mean_over_channels(ops_run, axes, taken):
+def test_a_mean_over_channels(packed_ops, axes, taken):
     def attention(net, y):
         gate = net.op("Sigmoid", net.conv("x", 1, kernel=1))
         return net.op("ReduceMean", net.op("Add", gate, y), axes=axes)
 
-    assert ops_run(after_conv(attention), image())["ReduceMean"] == 1 - taken * TAKEN
+    assert packed_ops(after_conv(attention), image())["ReduceMean"] == 1 - taken

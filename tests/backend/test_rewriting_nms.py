@@ -1,6 +1,7 @@
 """Standard NonMaxSuppression on our kernels gives ONNX Runtime's rows, in its order."""
 
 import itertools
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from tritonclient.utils import InferenceServerException
 
 from harness import graphs, sessions
 from harness.detections import Scene, by_class, corners
-from harness.profiled import run_profiled
+from harness.profiled import profiling, run_profiled
 
 pytestmark = pytest.mark.on_gpu
 LIMITS = {"keep": np.int64([7]), "iou": np.float32([0.4]), "score": np.float32([1e-4])}
@@ -49,9 +50,10 @@ def limited(tensors, keep=MOST, iou=0.5, score=-1):
 @pytest.fixture
 def rows_of(each_server, name):
     """Loads a model, and gives a function that asks it and holds the answer to plain ORT's."""
+    loaded, counts = ExitStack(), []
 
     def load(model):
-        each_server.load(name, model)
+        counts.append(loaded.enter_context(profiling(each_server, name, model)))
         oracle = sessions.session(model)
 
         def ask(inputs):
@@ -61,7 +63,10 @@ def rows_of(each_server, name):
 
         return ask
 
-    return load
+    with loaded:
+        yield load
+    # Otherwise ORT was compared with itself.
+    assert all(ops["StandardNMS"] and not ops["NonMaxSuppression"] for ops in counts)
 
 
 @pytest.mark.parametrize("are_fed", [False, True], ids=["constant", "fed"])

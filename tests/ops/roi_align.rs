@@ -374,7 +374,7 @@ fn a_pyramid_with_unequal_output_sizes_warns() {
     // Whether a log line is wanted is cached for the whole process, where other tests race to decide it.
     if let Some(mut alone) = crate::common::rerun("a_pyramid_with_unequal_output_sizes_warns") {
         let run = alone.output().unwrap();
-        return assert!(run.status.success(), "{}", String::from_utf8_lossy(&run.stdout));
+        return assert!(String::from_utf8_lossy(&run.stdout).contains("1 passed"), "{run:?}");
     }
     let log_of = |op, bins| {
         let log = tempfile::NamedTempFile::new().unwrap();

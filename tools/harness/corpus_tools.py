@@ -21,9 +21,11 @@ from harness import paths, sessions, tool
 
 def judge(checker: str, convert: bool) -> int:
     corpus = runpy.run_path(checker)
-    faults = 0
+    faults, models = 0, sorted(path for path in corpus["MODELS"].iterdir() if path.is_dir())
+    if not models:
+        sys.exit(f"{corpus['MODELS']} holds no model")
     with tempfile.TemporaryDirectory() as folder:
-        for model in sorted(path for path in corpus["MODELS"].iterdir() if path.is_dir()):
+        for model in models:
             file = model / "model.onnx"
             left = []
             if convert:

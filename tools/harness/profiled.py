@@ -3,6 +3,8 @@
 import json
 import tempfile
 from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
 import onnx
@@ -12,13 +14,24 @@ from harness.repository import parameters
 from harness.server import Server
 
 
+@contextmanager
+def profiling(
+    server: Server, name: str, model: onnx.ModelProto | None, config: str = ""
+) -> Iterator[Counter[str]]:
+    """Keeps a model loaded. Once the block has ended, the counter holds how often each op ran."""
+    folder, ops = Path(tempfile.mkdtemp(dir=server.folder)), Counter[str]()
+    server.load(name, model, config + parameters(profile_file_prefix=folder / "profile"))
+    yield ops
+    server.unload(name)
+    for profile in folder.iterdir():
+        events = json.loads(profile.read_text())
+        ops.update(e["args"]["op_name"] for e in events if e["name"].endswith("_kernel_time"))
+
+
 def run_profiled(
     server: Server, name: str, model: onnx.ModelProto | None, inputs: Tensors, config: str = ""
 ) -> tuple[Tensors, Counter[str]]:
     """Loads, asks once and unloads. Returns the answer, and how often each op ran."""
-    folder = Path(tempfile.mkdtemp(dir=server.folder))
-    server.load(name, model, config + parameters(profile_file_prefix=folder / "profile"))
-    answer = server.http.infer(name, inputs)
-    server.unload(name)
-    events = json.loads(next(folder.iterdir()).read_text())
-    return answer, Counter(e["args"]["op_name"] for e in events if e["name"].endswith("_kernel_time"))
+    with profiling(server, name, model, config) as ops:
+        answer = server.http.infer(name, inputs)
+    return answer, ops

@@ -42,7 +42,7 @@ class Server:
         self.folder = Path(self._cleanup.enter_context(tempfile.TemporaryDirectory(prefix="rustops-")))
         self.repository = models or self.folder / "models"
         self.repository.mkdir(exist_ok=True)
-        self.ports = dict(zip(("http", "grpc", "metrics"), free_ports(3), strict=True))
+        self.ports = {service: free_port() for service in ("http", "grpc", "metrics")}
         self.environment = {key: value for key, value in os.environ.items() if key != "LD_PRELOAD"}
         self._command = [
             *launcher,
@@ -161,7 +161,9 @@ def process_status(pid: int, field: str) -> int:
     return next(int(line.split()[1]) for line in lines if line.startswith(f"{field}:"))
 
 
-def free_ports(count: int) -> list[int]:
-    with ExitStack() as stack:
-        sockets = [stack.enter_context(socket.create_server(("127.0.0.1", 0))) for _ in range(count)]
-        return [listener.getsockname()[1] for listener in sockets]
+def free_port() -> int:
+    """Closing a connection leaves the port in TIME_WAIT. A server may then bind it, but for a minute the
+    kernel gives it to nobody else who asks for any port, as the servers of another pytest worker do."""
+    with socket.create_server(("127.0.0.1", 0)) as listener, socket.create_connection(listener.getsockname()):
+        listener.accept()[0].close()
+        return int(listener.getsockname()[1])

@@ -16,7 +16,7 @@ from tritonclient.utils import InferenceServerException
 
 from harness import graphs, paths, repository
 from harness.faulty import inflater, inflating
-from harness.server import free_ports
+from harness.server import free_port
 from harness.shielded import Shielded
 
 RUSTOPS = paths.DIST / "bin/rustops"
@@ -115,7 +115,7 @@ def test_a_protocol_that_is_off_has_no_port():
 
 
 def test_two_servers_share_a_port():
-    flags = [f"--grpc-port={(port := free_ports(1)[0])}", "--reuse-grpc-port=1"]
+    flags = [f"--grpc-port={(port := free_port())}", "--reuse-grpc-port=1"]
     with Shielded(flags=flags), Shielded(flags=flags):
         assert tritonclient.grpc.InferenceServerClient(f"127.0.0.1:{port}").is_server_live()
 

@@ -16,7 +16,9 @@ pub fn entry(tensor: &HostTensor, index: usize) -> HostTensor {
 #[track_caller]
 pub fn assert_entries_run_alone(op: &str, case: &Case, single: impl Fn(usize) -> Case) {
     let together = run_everywhere(op, case);
-    for index in 0..together[0].1.as_ref().unwrap()[0].shape()[0] {
+    let entries = together[0].1.as_ref().unwrap()[0].shape()[0];
+    assert!(entries > 1, "{op}: a batch of {entries} shows nothing");
+    for index in 0..entries {
         for ((target, together), (_, alone)) in together.iter().zip(run_everywhere(op, &single(index))) {
             for (together, alone) in together.as_ref().unwrap().iter().zip(alone.unwrap()) {
                 assert!(entry(together, index).bytes() == alone.bytes(), "{target}: entry {index}");
