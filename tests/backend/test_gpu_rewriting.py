@@ -210,7 +210,8 @@ def random_network(seed):
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RUSTOPS_TEST_SEEDS", 12))))
 def test_random_networks(ops_run, seed):
-    ops_run(random_network(seed), tf32=seed % 4 > 0)
+    ops = ops_run(random_network(seed), tf32=seed % 4 > 0)
+    assert ops["ChannelsLastConv"] + ops["CombineMaps"], "nothing was taken over"
 
 
 def test_a_lone_convolution_stays_with_onnx_runtime(ops_run):
