@@ -60,4 +60,4 @@ def test_the_demo_takes_a_picture_of_any_size_and_mode(tmp_path):
 
 
 def test_the_demo_names_a_picture_that_it_cannot_read():
-    assert "cannot read the picture: cannot identify image file" in run_demo("Makefile").stderr
+    assert "cannot read the picture: cannot identify image file" in run_demo(__file__).stderr
