@@ -28,6 +28,18 @@ pub struct Declaration {
     pub cuda_example: Option<fn(&mut fastrand::Rng) -> Case>,
     /// Inputs that stay in host memory when the op runs on a GPU, such as a count that sizes an output.
     pub host_inputs: &'static [usize],
+    pub output_sizes: OutputSizes,
+}
+
+/// What decides the sizes of an op's outputs.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum OutputSizes {
+    /// The attributes and the inputs' shapes.
+    FromShapes,
+    /// Also the values of these host inputs.
+    FromInputs(&'static [usize]),
+    /// The result of the work, such as the number of boxes kept. On a GPU the op waits to learn it.
+    FromData,
 }
 
 impl Declaration {
@@ -45,6 +57,7 @@ impl Declaration {
             build,
             cuda_example: None,
             host_inputs: &[],
+            output_sizes: OutputSizes::FromShapes,
         }
     }
 

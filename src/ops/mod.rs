@@ -13,7 +13,7 @@ mod window;
 
 pub use attributes::{Attribute, Attributes, NO_TF32};
 pub use call::{Call, Outputs, Tensor};
-pub use declaration::{Declaration, FLOATS, Op, Port, PortType};
+pub use declaration::{Declaration, FLOATS, Op, OutputSizes, Port, PortType};
 pub use limits::MAX_ELEMENTS;
 pub use self_check::self_check;
 pub use shape::{Dim, Shapes};
@@ -31,6 +31,7 @@ cfg_if::cfg_if! {
         mod indexing;
         mod nms;
         mod normalize;
+        pub mod parameters;
         mod resample;
         mod roi_align;
         mod scan;

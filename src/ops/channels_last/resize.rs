@@ -4,7 +4,7 @@ use super::{INPUT, Output, declare, dims_of, fill, is_wide, offset, strides, wit
 use crate::cpu::Cpu;
 use crate::cuda::{Floats, Gpu};
 use crate::ops::standalone::Case;
-use crate::ops::{Attribute, Attributes, Call, Declaration, Dim, Op, Port, Shapes};
+use crate::ops::{Attribute, Attributes, Call, Declaration, Dim, Op, OutputSizes, Port, Shapes};
 use crate::tensor::{DType, HostTensor};
 use crate::{Result, bail, ensure};
 
@@ -14,6 +14,7 @@ const SIZES: usize = 1;
 /// the attribute `scales`, for the height and the width.
 pub const RESIZE: Declaration = Declaration {
     host_inputs: &[SIZES],
+    output_sizes: OutputSizes::FromInputs(&[SIZES]),
     ..declare(
         "ChannelsLastResize",
         &[Port::main("input"), Port::fixed("sizes", DType::I64).optional()],

@@ -134,6 +134,40 @@ enum Mask {
     Logits,
 }
 
+/// The attributes of DCNv1 and DCNv2. Pairs are (height, width).
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct DeformConvParameters {
+    pub stride: [usize; 2],
+    /// At both ends.
+    pub padding: [usize; 2],
+    pub dilation: [usize; 2],
+    pub groups: usize,
+    pub deform_groups: usize,
+}
+
+impl DeformConvParameters {
+    pub fn parse(attributes: &Attributes) -> Result<Self> {
+        let pair = |name, least| match attributes.sizes(name, least)?.as_deref() {
+            None => Ok([least; 2]),
+            Some(&[both]) => Ok([both; 2]),
+            Some(&[height, width]) => Ok([height, width]),
+            // mmdeploy's DCNv1 repeats each padding, which is not ONNX's order.
+            Some(&[top, bottom, left, right]) if name == "padding" && top == bottom && left == right => {
+                Ok([top, left])
+            }
+            Some(other) => bail!("attribute '{name}' must be (height, width), not {other:?}"),
+        };
+        let count = |names| attributes.size(attributes.spelling(names), 1, Some(1));
+        Ok(Self {
+            stride: pair("stride", 1)?,
+            padding: pair("padding", 0)?,
+            dilation: pair("dilation", 1)?,
+            groups: count(&["groups", "group"])?,
+            deform_groups: count(&["deform_groups", "deformable_groups", "deformable_group"])?,
+        })
+    }
+}
+
 struct DeformConv {
     /// Whether the inputs are DCNv2's.
     modulated: bool,
@@ -158,25 +192,15 @@ impl DeformConv {
     }
 
     fn read(attributes: &Attributes, modulated: bool) -> Result<Self> {
-        let pair = |name, least| match attributes.sizes(name, least)?.as_deref() {
-            None => Ok([least; 2]),
-            Some(&[both]) => Ok([both; 2]),
-            Some(&[height, width]) => Ok([height, width]),
-            // mmdeploy's DCNv1 repeats each padding, which is not ONNX's order.
-            Some(&[top, bottom, left, right]) if name == "padding" && top == bottom && left == right => {
-                Ok([top, left])
-            }
-            Some(other) => bail!("attribute '{name}' must be (height, width), not {other:?}"),
-        };
-        let (stride, padding, dilation) = (pair("stride", 1)?, pair("padding", 0)?, pair("dilation", 1)?);
-        let count = |names| attributes.size(attributes.spelling(names), 1, Some(1));
+        let DeformConvParameters { stride, padding, dilation, groups, deform_groups } =
+            DeformConvParameters::parse(attributes)?;
         Ok(Self {
             modulated,
             mask: if modulated { Mask::Given } else { Mask::None },
             activation: Activation::NONE,
             axes: [0, 1].map(|i| Axis::even(stride[i], padding[i], dilation[i])),
-            groups: count(&["groups", "group"])?,
-            deform_groups: count(&["deform_groups", "deformable_groups", "deformable_group"])?,
+            groups,
+            deform_groups,
             layout: Layout::Planes,
             weight_layout: Layout::Planes,
             spare_offsets: 0,

@@ -13,7 +13,7 @@ pub const OPS: &[Declaration] = &[Declaration {
     inputs: &[Port::main("input"), Port::any("grid")],
     outputs: &[Port::main("output")],
     cuda_example: Some(cuda::example),
-    ..Declaration::new("grid_sampler", GridSample::build)
+    ..Declaration::new("grid_sampler", |attributes| Ok(Box::new(GridSample::parse(attributes)?)))
 }];
 
 const INPUT: usize = 0;
@@ -21,24 +21,24 @@ const GRID: usize = 1;
 
 /// Numbered as in PyTorch, like [`Padding`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Interpolation {
+pub enum Interpolation {
     Linear,
     Nearest,
     Cubic,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Padding {
+pub enum Padding {
     Zeros,
     Border,
     Reflection,
 }
 
 #[derive(Clone, Copy, Debug)]
-struct GridSample {
-    interpolation: Interpolation,
-    padding: Padding,
-    align_corners: bool,
+pub struct GridSample {
+    pub interpolation: Interpolation,
+    pub padding: Padding,
+    pub align_corners: bool,
 }
 
 /// A call's sizes, checked against each other.
@@ -51,7 +51,7 @@ struct Geometry {
 }
 
 impl GridSample {
-    fn build(attributes: &Attributes) -> Result<Box<dyn Op>> {
+    pub fn parse(attributes: &Attributes) -> Result<Self> {
         let interpolation = match attributes.int("interpolation_mode", Some(0))? {
             0 => Interpolation::Linear,
             1 => Interpolation::Nearest,
@@ -68,7 +68,7 @@ impl GridSample {
                 bail!("attribute 'padding_mode' must be 0 (zeros), 1 (border) or 2 (reflection), not {other}")
             }
         };
-        Ok(Box::new(Self { interpolation, padding, align_corners: attributes.flag("align_corners", false)? }))
+        Ok(Self { interpolation, padding, align_corners: attributes.flag("align_corners", false)? })
     }
 
     fn geometry<Device>(&self, call: &Call<Device>) -> Result<Geometry> {

@@ -10,7 +10,7 @@ use super::{BOXES, Rules, SCORES, Threshold, cuda, examples};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
 use crate::ops::limits::BOX_COMPARISONS;
-use crate::ops::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
+use crate::ops::{Attributes, Call, Declaration, Dim, Op, OutputSizes, Port, Shapes};
 use crate::tensor::DType;
 use crate::{Result, bail, ensure};
 
@@ -20,6 +20,7 @@ pub const INDICES: Port = Port::fixed("indices", DType::I64);
 pub const ROTATED: Declaration = Declaration {
     inputs: INPUTS,
     outputs: &[INDICES],
+    output_sizes: OutputSizes::FromData,
     cuda_example: Some(examples::listed),
     ..Declaration::new("NMSRotated", |attributes| {
         let rules = Rules::strict(attributes, "score_threshold", "iou_threshold")?;
@@ -30,6 +31,7 @@ pub const ROTATED: Declaration = Declaration {
 pub const MATCH: Declaration = Declaration {
     inputs: &[INPUTS[BOXES], INPUTS[SCORES], Port::any("iou_threshold"), Port::any("score_threshold")],
     outputs: &[INDICES],
+    output_sizes: OutputSizes::FromData,
     ..Declaration::new("NMSMatch", |_| Ok(Box::new(Match)))
 };
 
@@ -37,16 +39,14 @@ pub const PLAIN: Declaration = Declaration {
     any_domain: false,
     inputs: INPUTS,
     outputs: &[INDICES],
-    ..Declaration::new("NonMaxSuppression", |attributes| {
-        let iou = Threshold::above(attributes.float("iou_threshold", None)?);
-        Ok(Box::new(PlainNms { rules: Rules::new(Threshold::NONE, iou), overlap: read_offset(attributes)? }))
-    })
+    output_sizes: OutputSizes::FromData,
+    ..Declaration::new("NonMaxSuppression", |attributes| Ok(Box::new(PlainNms::parse(attributes)?)))
 };
 
-pub fn read_offset(attributes: &Attributes) -> Result<Upright> {
+pub fn read_offset(attributes: &Attributes) -> Result<u8> {
     let offset = attributes.int("offset", Some(0))?;
     ensure!(matches!(offset, 0 | 1), "attribute 'offset' must be 0 or 1, not {offset}");
-    Ok(Upright::with_offset(offset as f32))
+    Ok(offset as u8)
 }
 
 /// Checks boxes [N, 4] and scores [N], and returns N.
@@ -159,9 +159,18 @@ impl Op for Listing {
     }
 }
 
-struct PlainNms {
-    rules: Rules,
-    overlap: Upright,
+/// mmcv's NonMaxSuppression.
+#[derive(Clone, Copy, Debug)]
+pub struct PlainNms {
+    pub iou_threshold: f32,
+    /// Added to each box's width and height: 0 or 1.
+    pub offset: u8,
+}
+
+impl PlainNms {
+    pub fn parse(attributes: &Attributes) -> Result<Self> {
+        Ok(Self { iou_threshold: attributes.float("iou_threshold", None)?, offset: read_offset(attributes)? })
+    }
 }
 
 impl Op for PlainNms {
@@ -174,7 +183,9 @@ impl Op for PlainNms {
         let (boxes, scores) = (call.floats(BOXES)?, call.floats(SCORES)?);
         let locate = |index, _| coordinates(&boxes, Upright::WIDTH, index);
         let scores = Scores::of_one_class(&scores);
-        let count = suppress(&call.device, self.overlap, &self.rules, scores, locate, &mut picks)?;
+        let rules = Rules::new(Threshold::NONE, Threshold::above(self.iou_threshold));
+        let overlap = Upright::with_offset(self.offset.into());
+        let count = suppress(&call.device, overlap, &rules, scores, locate, &mut picks)?;
         for (index, pick) in call.output::<i64>(0, Some(count))?.iter_mut().zip(picks.iter()) {
             *index = pick.index.into();
         }

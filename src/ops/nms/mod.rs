@@ -12,6 +12,8 @@ mod rounds;
 mod soft;
 mod standard;
 
+pub use listed::PlainNms;
+
 use super::{Attributes, Declaration};
 use crate::Result;
 

@@ -9,13 +9,14 @@ use super::{BOXES, SCORES};
 use crate::cpu::Cpu;
 use crate::cpu::math::exp;
 use crate::cpu::simd::{MAX_LANES, load, store};
-use crate::ops::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
+use crate::ops::{Attributes, Call, Declaration, Dim, Op, OutputSizes, Port, Shapes};
 use crate::{Result, bail, ensure};
 
 pub const SOFT: Declaration = Declaration {
     any_domain: false,
     inputs: INPUTS,
     outputs: &[Port::main("dets"), INDICES],
+    output_sizes: OutputSizes::FromData,
     ..Declaration::new("SoftNonMaxSuppression", SoftNms::build)
 };
 
@@ -82,7 +83,11 @@ impl SoftNms {
             other => bail!("attribute 'method' must be 0 (hard), 1 (linear) or 2 (Gaussian), not {other}"),
         };
         let min_score = attributes.float("min_score", None)?;
-        Ok(Box::new(Self { overlap: read_offset(attributes)?, decay, min_score }))
+        Ok(Box::new(Self {
+            overlap: Upright::with_offset(read_offset(attributes)?.into()),
+            decay,
+            min_score,
+        }))
     }
 
     /// Leaves the emitted indices at the start of the list, and their scores in `emitted`.

@@ -5,7 +5,7 @@ use super::overlap::{Kind, Upright};
 use super::{BOXES, Rules, SCORES, Threshold, examples};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
-use crate::ops::{Call, Declaration, Dim, Op, Port, Shapes};
+use crate::ops::{Call, Declaration, Dim, Op, OutputSizes, Port, Shapes};
 use crate::tensor::{DType, HostTensor};
 use crate::{Result, bail, ensure};
 
@@ -22,6 +22,7 @@ pub const STANDARD: Declaration = Declaration {
         Port::fixed("score_threshold", DType::F32).optional(),
     ],
     outputs: &[INDICES],
+    output_sizes: OutputSizes::FromData,
     types: &[DType::F32],
     host_inputs: &[KEEP, IOU, SCORE],
     cuda_example: Some(examples::standard),

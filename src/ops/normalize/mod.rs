@@ -14,7 +14,7 @@ const LAYER_NORM: Declaration = Declaration {
     inputs: &[Port::main("input"), Port::any("gamma").optional(), Port::any("beta").optional()],
     outputs: &[Port::main("output")],
     cuda_example: Some(|rng| example(rng, [3, 5, 200], 200)),
-    ..Declaration::new("TRTLayerNormalizationv2", LayerNorm::build)
+    ..Declaration::new("TRTLayerNormalizationv2", |attributes| Ok(Box::new(LayerNorm::parse(attributes)?)))
 };
 
 pub const OPS: &[Declaration] = &[
@@ -25,7 +25,7 @@ pub const OPS: &[Declaration] = &[
         outputs: &[Port::main("output")],
         cuda_example: Some(|rng| example(rng, [2, 3, 2500], 3)),
         ..Declaration::new("TRTInstanceNormalization", |attributes| {
-            Ok(Box::new(InstanceNorm { epsilon: read_epsilon(attributes)? }))
+            Ok(Box::new(InstanceNorm::parse(attributes)?))
         })
     },
     Declaration {
@@ -63,11 +63,16 @@ fn same_shape(inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
     vec![inputs.of(INPUT).map(<[Dim]>::to_vec)]
 }
 
-struct InstanceNorm {
-    epsilon: f32,
+#[derive(Clone, Copy, Debug)]
+pub struct InstanceNorm {
+    pub epsilon: f32,
 }
 
 impl InstanceNorm {
+    pub fn parse(attributes: &Attributes) -> Result<Self> {
+        Ok(Self { epsilon: read_epsilon(attributes)? })
+    }
+
     fn rows<Device>(&self, call: &Call<Device>) -> Result<Rows> {
         let shape = call.input(INPUT)?.shape();
         ensure!(shape.len() >= 3, "{} must have at least 3 axes", call.describe(INPUT));
@@ -99,21 +104,23 @@ impl Op for InstanceNorm {
     }
 }
 
-struct LayerNorm {
-    epsilon: f32,
-    axis: Option<i64>,
+#[derive(Clone, Debug)]
+pub struct LayerNorm {
+    pub epsilon: f32,
+    /// The first axis that is normalised over. Without it, the scale's shape tells.
+    pub axis: Option<i64>,
     /// The scale and the bias, where attributes hold them.
-    stored: [Option<Vec<f32>>; 2],
+    pub stored: [Option<Vec<f32>>; 2],
 }
 
 impl LayerNorm {
-    fn build(attributes: &Attributes) -> Result<Box<dyn Op>> {
+    pub fn parse(attributes: &Attributes) -> Result<Self> {
         let stored = |names| attributes.floats(attributes.spelling(names));
-        Ok(Box::new(Self {
+        Ok(Self {
             epsilon: read_epsilon(attributes)?,
             axis: attributes.ints("axis")?.map(|_| attributes.int("axis", None)).transpose()?,
             stored: [stored(&["gamma", "weight"])?, stored(&["beta", "bias"])?],
-        }))
+        })
     }
 
     fn rows<Device>(&self, call: &Call<Device>) -> Result<Rows> {

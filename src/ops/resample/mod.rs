@@ -4,6 +4,8 @@ mod bicubic;
 mod carafe;
 mod feature_align;
 
+pub use bicubic::Bicubic;
+
 use super::{Declaration, Port};
 
 const OUTPUT: &[Port] = &[Port::main("output")];
@@ -13,7 +15,7 @@ pub const OPS: &[Declaration] = &[
         inputs: &[Port::main("input")],
         outputs: OUTPUT,
         cuda_example: Some(bicubic::example),
-        ..Declaration::new("TRTBicubicInterpolate", bicubic::Bicubic::build)
+        ..Declaration::new("TRTBicubicInterpolate", |attributes| Ok(Box::new(Bicubic::parse(attributes)?)))
     },
     Declaration {
         aliases: &["MMCVCARAFENaive"],

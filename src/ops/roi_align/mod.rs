@@ -44,7 +44,7 @@ pub const OPS: &[Declaration] = &[
         inputs: ONE_MAP,
         outputs: OUTPUT,
         cuda_example: Some(|rng| cuda::example(rng, cuda::UPRIGHT_ROIS)),
-        ..Declaration::new("MMCVRoiAlign", |attributes| Ok(Box::new(RoiAlign::upright(attributes)?)))
+        ..Declaration::new("MMCVRoiAlign", |attributes| Ok(Box::new(RoiAlign::parse(attributes)?)))
     },
     Declaration {
         inputs: ONE_MAP,
@@ -87,18 +87,18 @@ enum Form {
 
 /// Pairs are (height, width).
 #[derive(Clone, Debug)]
-struct RoiAlign {
-    bins: [usize; 2],
+pub struct RoiAlign {
+    pub bins: [usize; 2],
     /// Samples along each side of a bin, or 0 for about one a pixel.
-    sampling_ratio: usize,
-    aligned: bool,
+    pub sampling_ratio: usize,
+    pub aligned: bool,
     /// Whether even an aligned RoI is at least a pixel on each side.
     always_widens: bool,
-    takes_max: bool,
+    pub takes_max: bool,
     /// Present for rotated RoIs: what their angles are multiplied by.
     turn: Option<f32>,
     /// From image units to each level's pixels.
-    scales: Vec<f32>,
+    pub scales: Vec<f32>,
     form: Form,
     /// Enlarges each RoI about its centre, once its level is chosen.
     growth: f32,
@@ -138,7 +138,8 @@ impl RoiAlign {
         })
     }
 
-    fn upright(attributes: &Attributes) -> Result<Self> {
+    /// MMCVRoiAlign's attributes: upright RoIs on one map.
+    pub fn parse(attributes: &Attributes) -> Result<Self> {
         let takes_max = match attributes.text("mode", Some("avg"))?.as_str() {
             "avg" => false,
             "max" => true,

@@ -17,7 +17,7 @@ pub const PRIVATE: &[Declaration] = &[
         outputs: OUTPUT,
         cuda_example: Some(cuda::indexed_example),
         ..Declaration::private("StandardRoiAlign", |attributes| {
-            Ok(Box::new(RoiAlign { form: Form::Indexed, ..RoiAlign::upright(attributes)? }))
+            Ok(Box::new(RoiAlign { form: Form::Indexed, ..RoiAlign::parse(attributes)? }))
         })
     },
     Declaration {
@@ -36,7 +36,7 @@ fn routed(attributes: &Attributes) -> Result<Box<dyn Op>> {
         "attribute 'spatial_scales' must hold 1 to {MAX_LEVELS} scales, not {}",
         scales.len()
     );
-    let build = if attributes.flag("rotated", false)? { RoiAlign::rotated } else { RoiAlign::upright };
+    let build = if attributes.flag("rotated", false)? { RoiAlign::rotated } else { RoiAlign::parse };
     let always_widens = attributes.flag("always_widens", false)?;
     Ok(Box::new(RoiAlign { form: Form::Routed, scales, always_widens, ..build(attributes)? }))
 }

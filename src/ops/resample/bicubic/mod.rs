@@ -11,9 +11,10 @@ use crate::{Result, bail, ensure};
 pub use cuda::example;
 
 /// Pairs are (height, width).
+#[derive(Clone, Copy, Debug)]
 pub struct Bicubic {
-    scale: [f32; 2],
-    align_corners: bool,
+    pub scale: [f32; 2],
+    pub align_corners: bool,
 }
 
 /// Output pixel `p` reads the input at `(p + centre) * step - centre`.
@@ -26,7 +27,7 @@ struct Axis {
 }
 
 impl Bicubic {
-    pub fn build(attributes: &Attributes) -> Result<Box<dyn Op>> {
+    pub fn parse(attributes: &Attributes) -> Result<Self> {
         let scales = attributes.floats("scale_factor")?.unwrap_or_default();
         let scale = match *scales {
             [height, width] if scales.iter().all(|scale| scale.is_finite() && *scale > 0.0) => {
@@ -34,7 +35,7 @@ impl Bicubic {
             }
             _ => bail!("attribute 'scale_factor' must be a positive (height, width), not {scales:?}"),
         };
-        Ok(Box::new(Self { scale, align_corners: attributes.flag("align_corners", false)? }))
+        Ok(Self { scale, align_corners: attributes.flag("align_corners", false)? })
     }
 
     fn output_size(&self, axis: usize, input: usize) -> usize {
