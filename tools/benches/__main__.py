@@ -28,11 +28,18 @@ def main() -> int:
     )
     parser.add_argument("--stock-backend", type=Path, help="the folder of Triton's own onnxruntime backend")
     parser.add_argument("--exports", type=Path, help="a folder of models, each with ONNX test data sets")
-    arguments = parser.parse_args()
+    zoo = parser.add_argument_group("the zoo suites")
+    zoo.add_argument("--zoo", type=Path, help="a folder of models, each with input.npy or inputs.npz")
+    zoo.add_argument("--models", nargs="+", default=[], help="only these of them")
+    zoo.add_argument("--batches", nargs="+", type=int, default=[1])
+    zoo.add_argument("--fast", action="store_true", help="also run ours with the precision 'fast'")
+    zoo.add_argument("--inputs", type=int, default=1000, help="how many varied inputs zoo_classes tries")
+    options = vars(parser.parse_args())
+    chosen, thread_counts = options.pop("suites"), options.pop("threads")
     failed = False
-    for name in arguments.suites:
-        for threads in arguments.threads:
-            settings = Settings(threads, arguments.dbnetpp, arguments.stock_backend, arguments.exports)
+    for name in chosen:
+        for threads in thread_counts:
+            settings = Settings(threads, **options)
             process = multiprocessing.get_context("fork").Process(target=run_suite, args=(name, settings))
             process.start()
             process.join()

@@ -2,6 +2,9 @@
 
 import ctypes
 import sys
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import onnx
@@ -21,26 +24,50 @@ def op_library(model: Model, inputs: Tensors, threads: int) -> Trial:
 
 
 def mmdeploy(model: Model, inputs: Tensors, threads: int) -> Trial:
-    # Its library is linked to this exact file name.
+    return _in_onnxruntime(sessions.session(model, mmdeploy_library(), threads), inputs)
+
+
+def mmdeploy_library() -> Path:
+    # It is linked to this exact file name.
     ctypes.CDLL(str(paths.MMDEPLOY_OPS.with_name("libonnxruntime.so.1.15.1")))
-    return _in_onnxruntime(sessions.session(model, paths.MMDEPLOY_OPS, threads), inputs)
+    return paths.MMDEPLOY_OPS
 
 
 def openvino(model: Model, inputs: Tensors, threads: int) -> Trial:
+    infer = openvino_infer(model, inputs, threads)
+    return timed(lambda: infer(inputs))
+
+
+def openvino_infer(
+    model: Model, inputs: Tensors, threads: int, precision: str = "f32"
+) -> Callable[[Tensors], Any]:
+    """Compiles the model for the shapes of these inputs."""
+    core = _openvino_core()
+    graph = core.read_model(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
+    names = [port.any_name for port in graph.inputs]
+    graph.reshape({name: list(inputs[name].shape) for name in names})
+    settings = {
+        "INFERENCE_NUM_THREADS": threads,
+        "INFERENCE_PRECISION_HINT": precision,
+        "PERFORMANCE_HINT": "LATENCY",
+        # Pinned threads slow the contenders that follow.
+        "ENABLE_CPU_PINNING": False,
+    }
+    request = core.compile_model(graph, "CPU", settings).create_infer_request()
+    return lambda fed: request.infer(
+        {name: fed[name] for name in names}, share_inputs=True, share_outputs=True
+    )
+
+
+def openvino_has_bf16() -> bool:
+    return "BF16" in _openvino_core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
+
+
+def _openvino_core() -> Any:
     sys.path.append(str(paths.PEERS))
     from openvino import Core
 
-    core = Core()
-    graph = core.read_model(model.SerializeToString() if isinstance(model, onnx.ModelProto) else model)
-    fed = {port.any_name: inputs[port.any_name] for port in graph.inputs}
-    graph.reshape({name: list(array.shape) for name, array in fed.items()})
-    settings = {
-        "INFERENCE_NUM_THREADS": threads,
-        "INFERENCE_PRECISION_HINT": "f32",
-        "PERFORMANCE_HINT": "LATENCY",
-    }
-    request = core.compile_model(graph, "CPU", settings).create_infer_request()
-    return timed(lambda: request.infer(fed, share_inputs=True, share_outputs=True))
+    return Core()
 
 
 def _in_onnxruntime(session: sessions.onnxruntime.InferenceSession, inputs: Tensors) -> Trial:

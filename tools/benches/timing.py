@@ -1,6 +1,8 @@
 """Times contenders side by side, and prints Markdown tables."""
 
 import math
+import platform
+import re
 import time
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
@@ -9,6 +11,8 @@ from pathlib import Path
 ROUNDS = 3
 SECONDS_PER_ROUND = 0.15
 SLOW_SECONDS = 0.5
+PAUSE_SECONDS = 0.05
+VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2"}
 
 # Does the work once, and returns the seconds it took.
 Trial = Callable[[], float]
@@ -20,6 +24,11 @@ class Settings:
     dbnetpp: Path | None
     stock_backend: Path | None
     exports: Path | None
+    zoo: Path | None
+    models: Sequence[str]
+    batches: Sequence[int]
+    fast: bool
+    inputs: int
 
 
 def timed(work: Callable[[], object]) -> Trial:
@@ -31,18 +40,27 @@ def timed(work: Callable[[], object]) -> Trial:
     return trial
 
 
-def best_ms(trials: Mapping[str, Trial], rounds: int = ROUNDS) -> dict[str, float]:
+def best_ms(
+    trials: Mapping[str, Trial], rounds: int = ROUNDS, pause: float = PAUSE_SECONDS
+) -> dict[str, float]:
     """Each contender's best time. They take turns, so that a noisy moment hits them all."""
     best = dict.fromkeys(trials, math.inf)
     for _ in range(rounds):
         for name, trial in trials.items():
-            time.sleep(0.05)  # The last contender's threads stop spinning.
+            time.sleep(pause)  # The last contender's threads stop spinning.
             start, runs = time.perf_counter(), 0
             # The first few runs touch new memory, so only a very slow contender gets fewer than three.
             while time.perf_counter() - start < (SECONDS_PER_ROUND if runs >= 3 else SLOW_SECONDS):
                 best[name] = min(best[name], trial() * 1e3)
                 runs += 1
     return best
+
+
+def machine() -> str:
+    """The processor, and its widest vectors."""
+    facts = dict(re.findall(r"^(.+?)\s*: (.*)$", Path("/proc/cpuinfo").read_text(), re.MULTILINE))
+    vectors = [name for flag, name in VECTORS.items() if flag in facts.get("flags", "").split()]
+    return ", ".join([facts.get("model name", platform.machine()), *vectors[:1]])
 
 
 class Table:

@@ -58,7 +58,8 @@ def compare(actual: Tensors, expected: Tensors) -> None:
             wild, expected_wild = (np.count_nonzero(~np.isfinite(array)) for array in (got, want))
             require(wild <= expected_wild, f"{name} has {wild} values that are not finite")
     if free_axes:
-        return _compare_detections(actual, expected)
+        paired, total = paired_detections(actual, expected)
+        return require(paired >= total * (1 - STRAY_DETECTIONS), f"only {paired} of {total} detections agree")
     for name, want in expected.items():
         share = 1 - _agrees(actual[name], want).mean() if want.size else 0
         require(share <= STRAY_ELEMENTS, f"{share:.1%} of {name} differs")
@@ -71,8 +72,8 @@ def _agrees(got: Array, want: Array) -> Array:
     return np.isclose(got, want, rtol=allowed, atol=0, equal_nan=True) | np.isclose(got, want, 0, allowed)
 
 
-def _compare_detections(actual: Tensors, expected: Tensors) -> None:
-    """mmdeploy's detectors give a row of each output for each box. Near ties in score may swap rows."""
+def paired_detections(actual: Tensors, expected: Tensors) -> tuple[int, int]:
+    """How many agree, of how many. mmdeploy gives each box a row of each output, and near ties swap rows."""
     paired = total = 0
     for image in range(len(expected["dets"])):
         got, want = (_detections(outputs, image) for outputs in (actual, expected))
@@ -86,7 +87,7 @@ def _compare_detections(actual: Tensors, expected: Tensors) -> None:
                     break
         paired += int(is_taken.sum())
         total += max(len(got["dets"]), len(want["dets"]))
-    require(paired >= total * (1 - STRAY_DETECTIONS), f"only {paired} of {total} detections agree")
+    return paired, total
 
 
 def _detections(outputs: Tensors, image: int) -> Tensors:

@@ -1,16 +1,15 @@
 """Whole models through Triton, beside other engines on the same threads."""
 
-import time
 from collections.abc import Iterator
 from pathlib import Path
 
 import numpy as np
 
-from benches import engines, pretrained
+from benches import engines, footprint, pretrained
 from benches.served import served, serving
 from benches.timing import Settings, Table, best_ms, timed
 from harness import networks, repository, sessions
-from harness.graphs import Tensors, unary
+from harness.graphs import Tensors
 from harness.sessions import Model
 
 COLUMNS = ["rustops", "ORT", "OpenVINO", "ORT + mmdeploy", "largest difference", "largest output"]
@@ -96,15 +95,7 @@ def loading(dbnetpp: Path, threads: int) -> None:
         ("rustops, rewriting off", "model.onnx", plain, 1),
         ("plain ORT on the standard form", "standard.onnx", plain, 1),
     ]:
-        runs = []
-        for _ in range(3):
-            with serving(threads) as server:
-                server.load("first", unary("Neg", [1]))
-                group = f"instance_group {{ count: {instances} kind: KIND_CPU }}"
-                repository.add(server.repository, "model", dbnetpp / file, config + group)
-                empty, start = server.status("VmRSS"), time.perf_counter()
-                server.http.raw.load_model("model")
-                seconds, loaded = time.perf_counter() - start, server.status("VmRSS")
-                server.http.infer("model", {"input": image(1, 3, 736, 1280)["x"]})
-                runs.append((seconds * 1e3, (loaded - empty) / 1024, (server.status("VmRSS") - empty) / 1024))
-        table.row(label, dict(zip(table.columns, min(runs), strict=True)))
+        group = f"instance_group {{ count: {instances} kind: KIND_CPU }}"
+        inputs = {"input": image(1, 3, 736, 1280)["x"]}
+        own = footprint.in_triton(dbnetpp / file, config + group, inputs, threads)
+        table.row(label, dict(zip(table.columns, (own.load_ms, own.loaded_mib, own.used_mib), strict=True)))
