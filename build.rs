@@ -10,6 +10,8 @@ mod wheels;
 use std::path::PathBuf;
 use std::{env, fs};
 
+const ALLOCATOR: &str = "src/workarounds/ort/throwing_allocator.c";
+
 fn main() {
     println!("cargo::rerun-if-changed=src/graph/onnx.proto");
     #[cfg(feature = "server")]
@@ -20,6 +22,10 @@ fn main() {
         .input("src/graph/onnx.proto")
         .cargo_out_dir("schema")
         .run_from_script();
+
+    println!("cargo::rerun-if-changed={ALLOCATOR}");
+    #[cfg(feature = "server")]
+    cc::Build::new().file(ALLOCATOR).flag("-fexceptions").compile("throwing_allocator");
 
     println!("cargo::rerun-if-changed=kernels");
     println!("cargo::rerun-if-env-changed=NVCC");

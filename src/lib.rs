@@ -18,5 +18,6 @@ pub mod tensor;
 pub mod tickets;
 #[cfg(feature = "server")]
 pub mod triton;
+pub mod workarounds;
 
 pub use error::{Error, Result};

@@ -83,6 +83,11 @@ pub fn element_count(shape: &[usize]) -> Result<usize> {
         .ok_or_else(|| Error::invalid(format!("shape {shape:?} is too large")))
 }
 
+/// The elements that `shape` would have with each 0 taken for 1, which bounds any product of its sizes. It saturates.
+pub fn bounding_count(shape: &[usize]) -> usize {
+    shape.iter().fold(1, |count, &size| count.saturating_mul(size.max(1)))
+}
+
 /// It saturates, so an empty tensor's other sizes may be anything.
 fn byte_len(dtype: DType, shape: &[usize]) -> usize {
     shape.iter().fold(dtype.size(), |bytes, &size| bytes.saturating_mul(size))
@@ -105,7 +110,7 @@ impl HostTensor {
 
     /// As [`filled`](Self::filled), for a shape that may be more than memory holds.
     pub fn try_filled(dtype: DType, shape: &[usize], byte: u8) -> Result<Self> {
-        let words = crate::memory::room::zeros(byte_len(dtype, shape).div_ceil(8))?;
+        let words = crate::memory::host::zeros(byte_len(dtype, shape).div_ceil(8))?;
         Ok(Self { dtype, shape: shape.to_vec(), words }.fill(byte))
     }
 

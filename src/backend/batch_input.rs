@@ -1,7 +1,7 @@
 //! The tensors that `batch_input` describes, which Triton leaves to the backend.
 
 use super::config::BatchInputKind as Kind;
-use crate::memory::room;
+use crate::memory::host;
 use crate::tensor::{DType, HostTensor, element_count};
 use crate::{Error, Result};
 
@@ -24,7 +24,7 @@ pub fn compute(kind: Kind, dtype: DType, shapes: &[&[usize]]) -> Result<HostTens
         Kind::ItemShape | Kind::ItemShapeFlatten => {
             // The lists from here on abort if they get no memory. A request with no data can still claim many rows.
             let most: usize = shapes.iter().filter_map(|shape| Some(shape.first()? * shape.len())).sum();
-            room::ensure_room(most.saturating_mul(24))?;
+            host::ensure_free(most.saturating_mul(24))?;
             items.clone().flatten().copied().collect()
         }
     };

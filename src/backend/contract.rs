@@ -8,6 +8,7 @@ use crate::error::c_text;
 use crate::graph::{Extent, Signature, Value};
 use crate::tensor::DType;
 use crate::triton::{Unwritten, type_name};
+use crate::workarounds::triton::configs::{StatePair, check_cached_reshape, check_state_order};
 use crate::{Error, Result, bail, ensure};
 
 pub struct Contract {
@@ -75,7 +76,7 @@ pub struct Fetch {
 impl Contract {
     pub fn new(config: &Config, signature: &Signature) -> Result<Self> {
         let checker = Checker { config, signature };
-        super::refusals::check(config)?;
+        refuse_what_triton_serves_wrongly(config)?;
         let mut feeds: Vec<_> =
             config.input.iter().map(|port| checker.client_feed(port)).collect::<Result<_>>()?;
         for input in config.controls() {
@@ -264,4 +265,15 @@ fn find<'a>(side: &str, values: &'a [Value], name: &str, data_type: &str) -> Res
         "{side} '{name}' is {in_graph} in the graph, but {data_type} in the configuration"
     );
     Ok((value, dtype))
+}
+
+fn refuse_what_triton_serves_wrongly(config: &Config) -> Result<()> {
+    let pairs = config.states().map(|state| StatePair {
+        input: &state.input_name,
+        output: &state.output_name,
+        shares_buffer: state.use_same_buffer_for_input_output,
+    });
+    check_state_order(pairs.collect())?;
+    let mut cached = config.output.iter().filter(|_| config.response_cache.enable);
+    cached.try_for_each(|port| check_cached_reshape(&port.name, &port.dims.0, port.graph_dims()))
 }

@@ -2,12 +2,10 @@
 
 use super::instance::InstanceState;
 use super::job::Job;
-use super::run::Held;
-use super::transfer::Staging;
+use super::run::InFlight;
 use super::watch::cancelled;
 use crate::error::Kind;
-use crate::memory::{Region, room};
-use crate::runtime::Budget;
+use crate::memory::{Region, host};
 use crate::triton::{Instance, Request, Timing, now};
 use crate::{Error, Result};
 
@@ -17,13 +15,9 @@ const MOST_FUTILE_RUNS: u32 = 3;
 impl InstanceState {
     pub fn execute(&mut self, instance: Instance, requests: Vec<Request>) {
         let mut started = now();
-        self.mover.recover();
-        if self.warm_ups_left > 0 {
-            // The instance ran these samples as it loaded.
-            self.warm_ups_left -= 1;
-            return requests.into_iter().for_each(|request| request.finish(Ok(()), Timing::at(started)));
-        }
-        let hold = requests.first().and_then(|request| request.hold().ok());
+        self.runner.copier().recover();
+        let Some(requests) = self.warm_up_requests.filter(requests) else { return };
+        let share = requests.first().and_then(|request| request.share_model().ok());
         let mut batches: Vec<Vec<Job>> = Vec::new();
         for request in requests {
             let mut job = Job::new(request, &self.contract, &self.host_policy);
@@ -45,8 +39,8 @@ impl InstanceState {
             }
             self.answer(instance, batch, started);
         }
-        if let Some(hold) = hold {
-            self.holder.keep(instance, hold);
+        if let Some(share) = share {
+            self.keeper.keep(instance, share);
         }
     }
 
@@ -59,9 +53,9 @@ impl InstanceState {
             for piece in
                 request.input(&feed.name, &self.host_policy)?.into_iter().flat_map(|state| state.pieces)
             {
-                let zeros = room::zeros(piece.len)?;
+                let zeros = host::zeros(piece.len)?;
                 // SAFETY: the state is this sequence's alone, and the copy is waited for.
-                unsafe { self.mover.copy(piece, Region::of(&zeros)) }.and(self.mover.wait())?;
+                unsafe { self.runner.copier().copy(piece, Region::of(&zeros)) }.and(self.runner.wait())?;
             }
         }
         Ok(())
@@ -82,24 +76,20 @@ impl InstanceState {
         if jobs.is_empty() {
             return false;
         }
-        let (mut timing, mut held) = (Timing::at(started), Held::default());
+        let (mut timing, mut in_flight) = (Timing::at(started), InFlight::default());
         let senders =
             jobs.iter().filter(|_| !self.contract.is_sequence).map(|job| job.request.sender()).collect();
         let (watcher, stopper) = (self.watcher.clone(), self.runner.stopper());
-        // SAFETY: the jobs are finished only below.
+        // SAFETY: the jobs are finished only below, after the wait and once the values are gone.
         let result = unsafe {
-            watcher.watch(stopper, senders, self.time_limit, || self.run(&mut jobs, &mut held, &mut timing))
+            watcher
+                .watch(stopper, senders, self.time_limit, || self.run(&mut jobs, &mut in_flight, &mut timing))
         };
         // Queued copies may still use the run's values and the jobs' memory, whatever went wrong.
-        let result = result.and(self.mover.wait());
+        let result = result.and(self.runner.wait());
         timing.ended = now();
-        let row_timings = held.release();
-        self.staging.iter_mut().for_each(Staging::trim);
-        if let Some(Err(error)) =
-            self.budget.filter(|budget| self.shrinks || budget.is_tight()).map(Budget::shrink)
-        {
-            tracing::error!("cannot shrink the arena: {error}");
-        }
+        let row_timings = in_flight.release();
+        self.runner.trim();
 
         // A new state may lie where the old one did.
         let can_repeat = !self.contract.keeps_rows && jobs.iter().all(|job| job.states.is_empty());

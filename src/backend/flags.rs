@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::settings::Settings;
-use crate::memory::room;
+use crate::memory::host;
 use crate::runtime::Pools;
 use crate::{Error, Result};
 
@@ -55,7 +55,7 @@ impl Flags {
             memory_limit: match settings.number::<NonZeroU32>("memory-limit-mib")? {
                 Some(mebibytes) => (mebibytes.get() as usize) << 20,
                 // The rest is for requests, responses and Triton itself.
-                None => room::total()? / 4 * 3,
+                None => host::total()? / 4 * 3,
             },
         };
         // Triton passes its own settings along with ours.

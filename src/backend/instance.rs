@@ -1,4 +1,4 @@
-//! One instance: its way into a session, and the memory that it reuses from batch to batch.
+//! One instance: its way into a session, and what it remembers from batch to batch.
 
 use std::ffi::CString;
 use std::sync::Arc;
@@ -9,14 +9,14 @@ use tracing::info;
 use super::contract::Contract;
 use super::model::ModelState;
 use super::scatter::ShapeMemo;
-use super::transfer::{Mover, Pinning, Staging};
 use super::watch::Watcher;
 use super::{stacking, warm_up};
 use crate::Result;
 use crate::cuda::{Stream, device_info};
 use crate::memory::Place;
-use crate::runtime::{Budget, Runner};
-use crate::triton::{Holder, Instance};
+use crate::runtime::Runner;
+use crate::triton::Instance;
+use crate::workarounds::triton::{ModelKeeper, WarmUpRequests};
 
 pub struct InstanceState {
     pub contract: Contract,
@@ -27,20 +27,12 @@ pub struct InstanceState {
     pub runner: Runner,
     pub watcher: Arc<Watcher>,
     pub time_limit: Option<Duration>,
-    /// One for each feed, and then one for each derived input.
-    pub staging: Vec<Staging>,
-    pub mover: Mover,
     pub shapes: ShapeMemo,
     pub host_policy: CString,
     /// Where we ask Triton to put outputs.
     pub output_place: Place,
-    /// If the session draws on it.
-    pub budget: Option<&'static Budget>,
-    /// Whether the budget is shrunk after each batch.
-    pub shrinks: bool,
-    pub holder: Arc<Holder>,
-    /// The batches of warm-up requests that Triton has yet to send.
-    pub warm_ups_left: u64,
+    pub keeper: Arc<ModelKeeper>,
+    pub warm_up_requests: WarmUpRequests,
 }
 
 impl InstanceState {
@@ -48,8 +40,6 @@ impl InstanceState {
         let optimization = &model.config.optimization;
         let new_stream = if optimization.cuda.graphs { Stream::capturable } else { Stream::lasting };
         let stream = instance.gpu()?.map(new_stream).transpose()?.map(Arc::new);
-        let [inputs, outputs] = [&optimization.input_pinned_memory, &optimization.output_pinned_memory]
-            .map(|switch| switch.as_ref().is_none_or(|switch| switch.enable));
         let session = match &stream {
             None => model.cpu_session()?,
             Some(stream) => {
@@ -68,7 +58,7 @@ impl InstanceState {
         if let Some(reason) = obstacle.as_ref().filter(|_| model.config.max_batch_size > 1) {
             model.stacking_note.call_once(|| info!("{}: rows run singly, since {reason}", model.config.name));
         }
-        let (options, place) = (&session.options, session.options.place());
+        let (options, place) = (session.options(), session.options().place());
         let threads = match options.own_threads {
             true => format!("{} thread(s) of its session's own", options.intra_thread_count()),
             false => "the shared threads".to_owned(),
@@ -77,21 +67,17 @@ impl InstanceState {
             stream.as_ref().map_or("the CPU".to_owned(), |stream| format!("GPU {}", stream.device()));
         info!("{}: instance {} runs on {device}, with {threads}", model.config.name, instance.name()?);
         let mut state = Self {
-            staging: (0..contract.feeds.len() + contract.derived.len()).map(|_| Staging::default()).collect(),
             contract,
             stacks: obstacle.is_none(),
             futile_runs: 0,
             watcher: model.backend.watcher.clone(),
             time_limit: model.parameters.time_limit,
-            mover: Mover::new(stream, Pinning { inputs, outputs }),
             shapes: ShapeMemo::default(),
             host_policy: instance.host_policy()?,
             // The cache stores only host memory.
             output_place: if model.config.response_cache.enable { Place::Host } else { place },
-            budget: options.is_budgeted.then_some(model.backend.budget),
-            shrinks: model.parameters.shrinks_cpu_arena,
-            holder: model.backend.holder.clone(),
-            warm_ups_left: warm_up::batch_count(&model.config),
+            keeper: model.backend.keeper.clone(),
+            warm_up_requests: WarmUpRequests(warm_up::batch_count(&model.config)),
             runner: Runner::new(session)?,
         };
         state.warm_up(&model.config, &model.version_folder.with_file_name("warmup"))?;

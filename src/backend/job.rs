@@ -4,20 +4,18 @@ use std::ffi::CStr;
 
 use super::contract::{Contract, Layout};
 use crate::memory::Region;
-use crate::tensor::{DType, element_count};
+use crate::ops::MAX_ELEMENTS;
+use crate::tensor::{DType, bounding_count, element_count};
 use crate::triton::{Input, Request, State};
 use crate::{Error, Result, bail, ensure};
-
-/// The most elements that an empty input's other axes may describe. Kernels loop over them all the same.
-const MOST_HOLLOW_ELEMENTS: usize = i32::MAX as usize;
 
 /// A warm-up sample, or one row of a request, has `()` for its request.
 pub struct Job<R = Request> {
     pub request: R,
     /// Its share of the batch axis, or 1 without batching.
     pub rows: usize,
-    /// One for each feed. Only an optional one can be `None`.
-    pub inputs: Vec<Option<Input>>,
+    /// One for each feed. Only an optional one can be `None`. Their memory is valid while the job lives.
+    inputs: Vec<Option<Input>>,
     /// One for each fetch.
     pub outputs: Vec<Output>,
     /// New states, to commit once they are written.
@@ -60,11 +58,15 @@ impl Job {
 }
 
 impl Job<()> {
-    pub fn of_row(inputs: Vec<Option<Input>>) -> Self {
+    /// # Safety
+    /// The inputs' memory outlives the job.
+    pub unsafe fn of_row(inputs: Vec<Option<Input>>) -> Self {
         Self { request: (), rows: 1, inputs, outputs: Vec::new(), states: Vec::new(), failure: None }
     }
 
-    pub fn sample(contract: &Contract, find: impl Fn(&CStr) -> Result<Option<Input>>) -> Result<Self> {
+    /// # Safety
+    /// As for [`of_row`](Self::of_row).
+    pub unsafe fn sample(contract: &Contract, find: impl Fn(&CStr) -> Result<Option<Input>>) -> Result<Self> {
         let mut job = Self::empty((), contract);
         job.read_inputs(contract, |(), name| find(name)).map(|()| job)
     }
@@ -90,7 +92,7 @@ impl<R> Job<R> {
                     shape.len() == rank,
                     "input {name:?} has shape {shape:?}: it needs {rank} axes and a row"
                 );
-                check_size(input, feed.dtype).map_err(|error| error.within(format!("input {name:?}")))?;
+                check_bytes(input, feed.dtype).map_err(|error| error.within(format!("input {name:?}")))?;
                 if contract.is_batched {
                     let rows = if self.inputs.is_empty() { shape[0] } else { self.rows };
                     ensure!(shape[0] == rows, "input {name:?} has {} rows, not {rows}", shape[0]);
@@ -100,6 +102,10 @@ impl<R> Job<R> {
             self.inputs.push(input);
         }
         Ok(())
+    }
+
+    pub fn inputs(&self) -> &[Option<Input>] {
+        &self.inputs
     }
 
     pub fn shape(&self, feed: usize) -> &[usize] {
@@ -123,15 +129,17 @@ impl<R> Job<R> {
 }
 
 /// Triton's own check wraps around for a huge shape, and does not cover states.
-fn check_size(Input { shape, pieces }: &Input, dtype: DType) -> Result<()> {
+fn check_bytes(Input { shape, pieces }: &Input, dtype: DType) -> Result<()> {
     let (count, len) = (element_count(shape)?, pieces.iter().map(|piece| piece.len).sum::<usize>());
     let needed = count * dtype.size();
     let fits = if dtype == DType::String { count <= len / 4 } else { len == needed };
     ensure!(fits, "{len} bytes do not hold {dtype} {shape:?}");
-    let hollow = shape.iter().fold(1usize, |count, &size| count.saturating_mul(size.max(1)));
-    ensure!(
-        count > 0 || hollow <= MOST_HOLLOW_ELEMENTS,
-        "{shape:?} is empty, but its other axes are over the limit of {MOST_HOLLOW_ELEMENTS} elements"
-    );
+    if count == 0 {
+        // Kernels loop over an empty input's other axes all the same.
+        ensure!(
+            bounding_count(shape) <= MAX_ELEMENTS,
+            "{shape:?} is empty, but its other axes are over the limit of {MAX_ELEMENTS} elements"
+        );
+    }
     Ok(())
 }

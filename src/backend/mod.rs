@@ -12,15 +12,12 @@ mod instance;
 mod job;
 mod model;
 pub mod parameters;
-mod refusals;
+mod row_by_row;
 mod run;
 mod scatter;
 mod settings;
-mod settle;
-mod singly;
 mod stacking;
 pub mod strings;
-pub mod transfer;
 mod trimmer;
 pub mod warm_up;
 mod watch;
@@ -36,27 +33,20 @@ use watch::Watcher;
 
 use crate::Result;
 use crate::error::guard;
-use crate::memory::room::{self, Mebibytes};
+use crate::memory::host::{self, Mebibytes};
 use crate::runtime::{Budget, Runtime};
 use crate::tickets::Tickets;
-use crate::triton::{self, Attributes, Backend, Holder, Instance, Model, Request, Stateful};
+use crate::triton::{self, Attributes, Backend, Instance, Model, Request, Stateful};
+use crate::workarounds::triton::{ModelKeeper, wait_for_instance_thread};
 
 #[derive(Clone)]
 struct BackendState {
     runtime: &'static Runtime,
     budget: &'static Budget,
-    holder: Arc<Holder>,
+    keeper: Arc<ModelKeeper>,
     watcher: Arc<Watcher>,
     _trimmer: Arc<Trimmer>,
     flags: Flags,
-}
-
-/// [`Budget::explain`], for a session that may have no budget.
-fn explained<T>(budget: Option<&Budget>, result: Result<T>) -> Result<T> {
-    match budget {
-        Some(budget) => result.map_err(|error| budget.explain(error)),
-        None => result,
-    }
 }
 
 pub fn initialize(backend: Backend) -> Result<()> {
@@ -69,11 +59,11 @@ pub fn initialize(backend: Backend) -> Result<()> {
     let watcher = Arc::new(Watcher::start(flags.tickets.as_deref().map(Tickets::open).transpose()?)?);
     if let Some(path) = &flags.tickets {
         let table = Tickets::open(path)?;
-        room::count_as_taken(move || table.promised_bytes().load(Relaxed));
+        host::count_as_taken(move || table.promised_bytes().load(Relaxed));
     }
-    room::fit_heap()?;
-    let (holder, _trimmer) = (Arc::new(Holder::start()?), Arc::new(Trimmer::start(budget)?));
-    backend.keep(BackendState { runtime, budget, holder, watcher, _trimmer, flags })
+    host::fit_heap()?;
+    let (keeper, _trimmer) = (Arc::new(ModelKeeper::start()?), Arc::new(Trimmer::start(budget)?));
+    backend.keep(BackendState { runtime, budget, keeper, watcher, _trimmer, flags })
 }
 
 /// The stock backend's defaults.
@@ -104,7 +94,7 @@ pub unsafe fn finalize_model(model: Model) -> Result<()> {
         model.discard::<ModelState>()?;
         model.backend()?.state::<BackendState>()?.as_ref().budget.shrink()?;
     }
-    room::release_freed_memory();
+    host::release_freed_memory();
     Ok(())
 }
 
@@ -112,7 +102,7 @@ pub fn initialize_instance(instance: Instance) -> Result<()> {
     // SAFETY: `initialize_model` kept this type, and the model outlives its instances.
     let model = unsafe { instance.model()?.state::<ModelState>()?.as_ref() };
     instance.keep(InstanceState::new(instance, model)?)?;
-    settle::as_this_thread_ends();
+    wait_for_instance_thread();
     Ok(())
 }
 

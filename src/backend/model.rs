@@ -12,8 +12,9 @@ use super::{BackendState, accelerators, auto_complete};
 use crate::Result;
 use crate::cuda::{Stream, device_info};
 use crate::graph::{OnnxFile, Rows, Signature};
-use crate::runtime::{SHRINKAGE, Session, SessionOptions, search_briefly};
+use crate::runtime::{Pinning, SHRINKAGE, Session, SessionOptions};
 use crate::triton::Model;
+use crate::workarounds::ort::search_briefly;
 
 pub struct ModelState {
     pub backend: BackendState,
@@ -36,6 +37,10 @@ impl ModelState {
         let locate = |name: &String| locate_library(name, [&version_folder, &folder]);
         parameters.session.op_libraries =
             config.model_operations.op_library_filename.iter().map(locate).collect();
+        let [inputs, outputs] =
+            [&config.optimization.input_pinned_memory, &config.optimization.output_pinned_memory]
+                .map(|switch| switch.as_ref().is_none_or(|switch| switch.enable));
+        parameters.session.pinning = Pinning { inputs, outputs };
 
         let (stacking_note, unused_file, cpu_session) = Default::default();
         let mut state =
@@ -82,12 +87,12 @@ impl ModelState {
             return Ok(session);
         }
         let mut options = self.parameters.session.clone();
-        if options.is_budgeted {
+        if options.memory_arena != Some(false) {
+            options.budget = Some(self.backend.budget);
             // ORT can shrink only arenas that it owns.
             options.run_entries.retain(|(key, _)| key != SHRINKAGE);
         }
-        let load = || Session::load(self.backend.runtime, self.read(None)?, options.clone());
-        let session = Arc::new(if options.is_budgeted { self.backend.budget.load(load) } else { load() }?);
+        let session = Arc::new(Session::load(self.backend.runtime, self.read(None)?, options)?);
         *shared = Arc::downgrade(&session);
         Ok(session)
     }
@@ -98,8 +103,7 @@ impl ModelState {
         let file = self.read(self.config.cc_model_filenames.get(&format!("{major}.{minor}")))?;
         let cuda_graphs = stream.is_capturable();
         let gpu = Some(accelerators::gpu(&self.config, self.parameters.cuda.clone(), stream)?);
-        let mut options =
-            SessionOptions { gpu, cuda_graphs, is_budgeted: false, ..self.parameters.session.clone() };
+        let mut options = SessionOptions { gpu, cuda_graphs, ..self.parameters.session.clone() };
         // ORT adds only the time to the prefix, so instances would write one file.
         static SESSIONS: AtomicUsize = AtomicUsize::new(0);
         if let Some(prefix) = &mut options.profile {

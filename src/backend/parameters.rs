@@ -4,7 +4,8 @@ use std::time::Duration;
 
 use super::config::Config;
 use super::settings::Settings;
-use crate::runtime::{CONV_SEARCH, Optimization, ProviderOptions, SHRINKAGE, SessionOptions};
+use crate::runtime::{Optimization, ProviderOptions, SHRINKAGE, SessionOptions};
+use crate::workarounds::ort::CONV_SEARCH;
 use crate::{Result, ensure};
 
 const DEVICE_INITIALIZERS: &str = "session.use_device_allocator_for_initializers";
@@ -20,7 +21,6 @@ pub struct Parameters {
     pub stacking: Option<bool>,
     /// For one run.
     pub time_limit: Option<Duration>,
-    pub shrinks_cpu_arena: bool,
 }
 
 impl Parameters {
@@ -46,11 +46,10 @@ impl Parameters {
             openvino: super::accelerators::wants_openvino(config)?,
             ..SessionOptions::default()
         };
-        session.is_budgeted = session.memory_arena != Some(false);
         let asks_for_threads = session.parallel || session.intra_threads.is_some();
         session.own_threads = shares_threads.map_or(asks_for_threads, |shares| !shares);
         let arenas = settings.parsed(SHRINKAGE, "a list such as cpu:0;gpu:0", arena_list)?;
-        let shrinks_cpu_arena = arenas.as_ref().is_some_and(|arenas| arenas.contains("cpu"));
+        session.shrinks_budget = arenas.as_ref().is_some_and(|arenas| arenas.contains("cpu"));
         session.run_entries.extend(arenas.map(|arenas| (SHRINKAGE.to_owned(), arenas)));
         if let Some(bit) = settings.bit(DEVICE_INITIALIZERS)? {
             session.session_entries.push((DEVICE_INITIALIZERS.to_owned(), bit));
@@ -66,7 +65,7 @@ impl Parameters {
         let time_limit = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
         let cuda = cuda_options(&mut settings)?;
         settings.warn_of_unknown(&config.name);
-        Ok(Self { session, cuda, batching, stacking, time_limit, shrinks_cpu_arena })
+        Ok(Self { session, cuda, batching, stacking, time_limit })
     }
 }
 

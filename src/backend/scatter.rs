@@ -7,9 +7,8 @@ use std::ops::Range;
 use super::contract::{Contract, Fetch};
 use super::job::Job;
 use super::strings;
-use super::transfer::{Mover, is_usable};
 use crate::memory::{Place, Region};
-use crate::runtime::{Destination, Runner, Value};
+use crate::runtime::{Copier, Destination, Runner, Value, is_usable};
 use crate::tensor::{DType, element_count};
 use crate::{Error, Result, ensure};
 
@@ -90,16 +89,16 @@ impl Scatter<'_> {
     /// Queues the copies. A job whose memory cannot be had fails alone.
     ///
     /// # Safety
-    /// `value` and the jobs live until the mover's next wait.
+    /// `value` and the jobs live until the copier's next wait.
     pub unsafe fn deliver(
         &self,
         value: &Value,
         shares: Vec<Share>,
-        mover: &mut Mover,
+        copier: &mut Copier,
         jobs: &mut [Job],
     ) -> Result<()> {
-        let text = (value.dtype == DType::String).then(|| value.strings()).transpose()?;
-        let size = value.dtype.size();
+        let text = (value.dtype() == DType::String).then(|| value.strings()).transpose()?;
+        let size = value.dtype().size();
         for (job, Share { shape, elements }) in
             jobs.iter_mut().zip(shares).filter(|(job, _)| job.failure.is_none())
         {
@@ -108,10 +107,10 @@ impl Scatter<'_> {
                 encoded = strings::encode(bytes, &bounds[elements.start..=elements.end])?;
                 Region::of(&encoded)
             } else {
-                value.region.part(elements.start * size, elements.len() * size)
+                value.region().part(elements.start * size, elements.len() * size)
             };
             // SAFETY: as the caller promises, and `encoded` is pageable.
-            let delivered = unsafe { self.deliver_share(job, &shape, data, mover) };
+            let delivered = unsafe { self.deliver_share(job, &shape, data, copier) };
             job.note(delivered.map_err(|error| error.within(format!("output {:?}", self.fetch.name))));
         }
         Ok(())
@@ -122,17 +121,17 @@ impl Scatter<'_> {
         job: &mut Job,
         shape: &[usize],
         data: Region,
-        mover: &mut Mover,
+        copier: &mut Copier,
     ) -> Result<()> {
         if job.outputs[self.index].is_wanted {
             let region = self.response_memory(job, shape, data.len)?;
             // SAFETY: as `deliver`'s caller promises.
-            unsafe { mover.copy(region, data)? };
+            unsafe { copier.copy(region, data)? };
         }
         if self.fetch.is_state {
             let state = job.request.state(&self.fetch.name, self.fetch.dtype, shape, data.len, data.place)?;
             // SAFETY: as above.
-            unsafe { mover.copy(state.region, data)? };
+            unsafe { copier.copy(state.region, data)? };
             job.states.push(state);
         }
         Ok(())
@@ -156,7 +155,10 @@ impl Scatter<'_> {
 
     /// A lone job's own response memory as a value for the run to write, if the session can use it.
     /// `shape` is what the run is known to give.
-    pub fn direct(
+    ///
+    /// # Safety
+    /// The job is finished only once the value, and the outputs of the run, are gone.
+    pub unsafe fn direct(
         &self,
         runner: &Runner,
         shape: &[usize],
@@ -173,11 +175,11 @@ impl Scatter<'_> {
         let others = job.outputs.iter().enumerate().filter(|(index, _)| *index != self.index);
         let others = others.filter_map(|(_, output)| Some(output.allocated.as_ref()?.1));
         let is_aliased =
-            inputs.iter().map(|(_, input)| input.region).chain(others).any(|other| other.overlaps(region));
-        if is_aliased || !is_usable(region, runner.session().options.place(), dtype.size()) {
+            inputs.iter().map(|(_, input)| input.region()).chain(others).any(|other| other.overlaps(region));
+        if is_aliased || !is_usable(region, runner.place(), dtype.size()) {
             return Ok(None);
         }
-        // SAFETY: the region is aligned, and the job is finished only after the run.
+        // SAFETY: the region is aligned, and the caller promises the rest.
         unsafe { runner.borrow(dtype, shape.to_vec(), region) }.map(Some)
     }
 }
@@ -198,7 +200,7 @@ impl ShapeMemo {
     const MOST_ENTRIES: usize = 1024;
 
     fn key(job: &Job) -> ShapeKey {
-        job.inputs.iter().map(|input| input.as_ref().map(|input| input.shape.clone())).collect()
+        job.inputs().iter().map(|input| input.as_ref().map(|input| input.shape.clone())).collect()
     }
 
     /// By the index of their fetch.
@@ -213,11 +215,11 @@ impl ShapeMemo {
     }
 
     pub fn remember(&mut self, job: &Job, fetch: usize, value: &Value) {
-        if value.region.len >= Self::SMALLEST && !self.has_given_up {
+        if value.region().len >= Self::SMALLEST && !self.has_given_up {
             if self.shapes.len() >= Self::MOST_ENTRIES {
                 self.shapes.clear();
             }
-            self.shapes.entry(Self::key(job)).or_default().insert(fetch, value.shape.clone());
+            self.shapes.entry(Self::key(job)).or_default().insert(fetch, value.shape().to_vec());
         }
     }
 }

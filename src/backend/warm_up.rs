@@ -1,6 +1,6 @@
 //! Runs `model_warmup` while an instance loads.
 //!
-//! Triton would do so afterwards, by sending requests, but it crashes when one of those fails.
+//! See [`WarmUpRequests`](crate::workarounds::triton::WarmUpRequests) for why that is not left to Triton.
 
 use std::ffi::CStr;
 use std::io::Read;
@@ -11,7 +11,7 @@ use super::gather::gather;
 use super::instance::InstanceState;
 use super::job::Job;
 use super::scatter::Scatter;
-use crate::memory::{Place, Region, room};
+use crate::memory::{Place, Region, host};
 use crate::tensor::{DType, element_count};
 use crate::triton::{Input, type_name};
 use crate::{Error, Result, ensure};
@@ -45,7 +45,9 @@ impl InstanceState {
                 .map(|(_, (shape, bytes))| Input { shape: shape.clone(), pieces: vec![Region::of(bytes)] }))
         };
         let rows = if config.is_batched() && self.stacks { sample.batch_size } else { 1 };
-        let mut jobs: Vec<_> = (0..rows).map(|_| Job::sample(&self.contract, find)).collect::<Result<_>>()?;
+        // SAFETY: the tensors outlive the jobs.
+        let mut jobs: Vec<_> =
+            (0..rows).map(|_| unsafe { Job::sample(&self.contract, find) }).collect::<Result<_>>()?;
         let (watcher, limit) = (self.watcher.clone(), self.time_limit);
         // SAFETY: no request is watched.
         (0..sample.runs()).try_for_each(|_| unsafe {
@@ -54,19 +56,18 @@ impl InstanceState {
     }
 
     fn run_unanswered(&mut self, jobs: &mut [Job<()>]) -> Result<()> {
-        let Self { contract, runner, staging, mover, budget, .. } = self;
+        let Self { contract, runner, .. } = self;
         let scatter = |(index, fetch)| Scatter { contract, fetch, index, preferred: Place::Host };
         let scatters: Vec<_> = contract.fetches.iter().enumerate().map(scatter).collect();
-        let place = runner.session().options.place();
+        let place = runner.place();
         let destinations: Vec<_> = scatters.iter().map(|scatter| scatter.destination(place, None)).collect();
-        let outputs = gather(contract, runner, mover, staging, jobs).and_then(|inputs| {
-            mover.begin_run()?;
-            // SAFETY: no other run's outputs are left, and these are gone before the next run.
-            super::explained(*budget, unsafe { runner.run_or_replay(&inputs, &destinations) })
-        });
-        mover.wait()?;
+        // SAFETY: the run is waited for, and its outputs are gone, before this function ends.
+        let outputs = unsafe {
+            gather(contract, runner, jobs).and_then(|inputs| runner.run_or_replay(&inputs, &destinations))
+        };
+        runner.wait()?;
         for (scatter, value) in scatters.iter().zip(outputs?) {
-            scatter.shares(&value.shape, jobs)?;
+            scatter.shares(value.shape(), jobs)?;
         }
         jobs.iter_mut().find_map(|job| job.failure.take()).map_or(Ok(()), Err)
     }
@@ -103,7 +104,7 @@ fn bytes(input: &SampleInput, folder: &Path) -> Result<Vec<u8>> {
     let is_text = dtype == DType::String;
     // An empty string is four zeros.
     let size = if is_text { 4 } else { dtype.size() };
-    let mut bytes = room::zeros(element_count(&sizes(&input.dims.0)?)? * size)?;
+    let mut bytes = host::zeros(element_count(&sizes(&input.dims.0)?)? * size)?;
     if let Some(name) = &input.input_data_file {
         let path = folder.join(name);
         let read = match is_text {

@@ -47,15 +47,14 @@ struct Run {
     limit: Option<Duration>,
     since: Instant,
     /// Why it was stopped.
-    verdict: Option<Error>,
+    stop_reason: Option<Error>,
 }
 
 impl Watcher {
     pub fn start(tickets: Option<Tickets>) -> Result<Self> {
         let shared = Arc::new(Shared { state: Mutex::default(), wake: Condvar::new(), tickets });
         let own = shared.clone();
-        let thread =
-            std::thread::Builder::new().name("rustops-watcher".to_owned()).spawn(move || own.patrol());
+        let thread = std::thread::Builder::new().name("rustops-watcher".to_owned()).spawn(move || own.poll());
         Ok(Self { shared, thread: Some(thread.map_err(Error::unavailable)?) })
     }
 
@@ -78,18 +77,19 @@ impl Watcher {
         let mut state = self.shared.state.lock();
         state.started += 1;
         let key = state.started;
-        state.runs.insert(key, Run { stopper, senders, limit, since: Instant::now(), verdict: None });
+        state.runs.insert(key, Run { stopper, senders, limit, since: Instant::now(), stop_reason: None });
         if std::mem::take(&mut state.is_asleep) {
             self.shared.wake.notify_one();
         }
         drop(state);
         let result = guard(work);
-        let Some(Run { stopper, verdict: Some(verdict), .. }) = self.shared.state.lock().runs.remove(&key)
+        let Some(Run { stopper, stop_reason: Some(stop_reason), .. }) =
+            self.shared.state.lock().runs.remove(&key)
         else {
             return result;
         };
         stopper.resume();
-        result.map_err(|_| verdict)
+        result.map_err(|_| stop_reason)
     }
 }
 
@@ -105,7 +105,7 @@ impl Shared {
         }
     }
 
-    fn patrol(&self) {
+    fn poll(&self) {
         let (mut state, mut seen) = (self.state.lock(), 0);
         while !state.is_closed {
             // Under steady traffic it stays awake, so that no request pays for waking it.
@@ -116,13 +116,13 @@ impl Shared {
             } else {
                 self.wake.wait_for(&mut state, INTERVAL);
             }
-            for run in state.runs.values_mut().filter(|run| run.verdict.is_none()) {
-                run.verdict = self.judge(run).inspect(|_| run.stopper.stop());
+            for run in state.runs.values_mut().filter(|run| run.stop_reason.is_none()) {
+                run.stop_reason = self.reason_to_stop(run).inspect(|_| run.stopper.stop());
             }
         }
     }
 
-    fn judge(&self, run: &Run) -> Option<Error> {
+    fn reason_to_stop(&self, run: &Run) -> Option<Error> {
         // SAFETY: a run is listed only while its requests are not finished.
         if !run.senders.is_empty() && run.senders.iter().all(|sender| unsafe { self.has_left(sender) }) {
             return Some(cancelled());

@@ -6,10 +6,8 @@ use std::sync::Arc;
 
 use rustops::Result;
 use rustops::cuda::Stream;
-use rustops::error::c_text;
 use rustops::graph::OnnxFile;
-use rustops::memory::{Place, Region};
-use rustops::runtime::{Destination, Gpu, ProviderOptions, Runner, Runtime, Session, SessionOptions};
+use rustops::runtime::{Gpu, ProviderOptions, Runner, Runtime, Session, SessionOptions};
 use rustops::tensor::HostTensor;
 
 use super::installation::RuntimeChoice;
@@ -112,26 +110,7 @@ impl Engine {
 }
 
 pub fn infer(session: &Arc<Session>, inputs: &Tensors) -> Result<Outputs> {
-    let mut runner = Runner::new(session.clone())?;
-    let input_names: Vec<_> = inputs.keys().map(|name| c_text(name)).collect();
-    let mut bound = Vec::new();
-    for (name, tensor) in input_names.iter().zip(inputs.values()) {
-        // SAFETY: a host tensor is aligned, and the run has ended before this function does.
-        let value =
-            unsafe { runner.borrow(tensor.dtype(), tensor.shape().to_vec(), Region::of(tensor.bytes())) };
-        bound.push((name.as_c_str(), value?));
-    }
-    let outputs = &session.signature.outputs;
-    let output_names: Vec<_> = outputs.iter().map(|output| c_text(&output.name)).collect();
-    let wanted: Vec<_> =
-        output_names.iter().map(|name| (&**name, Destination::Anywhere(Place::Host))).collect();
-    let values = runner.run(&bound, &wanted);
-    if let Some(gpu) = &session.options.gpu {
-        gpu.stream.synchronize()?;
-    }
-    let results = outputs.iter().zip(values?).map(|(output, value)| {
-        let tensor = value.to_host().map_err(|error| error.within(format!("tensor '{}'", output.name)))?;
-        Ok((output.name.clone(), tensor.into()))
-    });
-    results.collect()
+    let inputs: Vec<_> = inputs.iter().map(|(name, tensor)| (&**name, &**tensor)).collect();
+    let outputs = Runner::new(session.clone())?.infer(&inputs)?;
+    Ok(outputs.into_iter().map(|(name, tensor)| (name, tensor.into())).collect())
 }

@@ -53,6 +53,8 @@ enum Command {
 pub fn main() -> ExitCode {
     // SAFETY: no other thread runs yet. A reader that leaves, as `head` does, then ends us without a panic.
     unsafe { libc::signal(libc::SIGPIPE, libc::SIG_DFL) };
+    // SAFETY: as above. A Triton that we start inherits the setting.
+    unsafe { rustops::workarounds::ort::disable_telemetry() };
     let Arguments { command, verbose } = Arguments::parse();
     start_log(verbose);
     run(command).unwrap_or_else(|error| {

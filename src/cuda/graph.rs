@@ -12,7 +12,7 @@ use super::driver::{Handle, Memory, call, get, memory_at};
 use super::faults::Faults;
 use super::stream::{ALIGNMENT, Buffer, Stream};
 use crate::error::guard;
-use crate::memory::room;
+use crate::memory::host;
 use crate::{Error, Result};
 
 /// Written by a capture, and read by whatever would spoil one.
@@ -219,7 +219,7 @@ unsafe fn detach_copy(
 }
 
 pub(super) fn pageable_copy(bytes: &[u8]) -> Result<Vec<u8>> {
-    let mut copy = room::with_capacity(bytes.len())?;
+    let mut copy = host::with_capacity(bytes.len())?;
     copy.extend_from_slice(bytes);
     Ok(copy)
 }

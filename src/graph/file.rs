@@ -13,7 +13,7 @@ use super::limits::{MOST_FILE_BYTES, check_expansion};
 use super::onnx::Model;
 use super::wire;
 use crate::cpu::prefer_huge_pages;
-use crate::memory::room;
+use crate::memory::host;
 use crate::{Error, Result, bail, ensure};
 
 /// How serialised TensorRT engines begin, before and since TensorRT 8.6.
@@ -57,7 +57,7 @@ impl OnnxFile {
     pub fn ensure_room_to_load(&self, rewrites: bool) -> Result<()> {
         let filters = self.model.graph.initializer.iter().filter(|tensor| rewrites && tensor.dims.len() == 4);
         let bytes = self.model.compute_size() + 2 * filters.map(Message::compute_size).sum::<u64>();
-        room::ensure_room(bytes as usize).map_err(|error| error.within(self.path.display()))
+        host::ensure_free(bytes as usize).map_err(|error| error.within(self.path.display()))
     }
 
     pub fn fits_protobuf(&self) -> bool {
@@ -67,7 +67,7 @@ impl OnnxFile {
     pub fn to_bytes(&self) -> Result<Vec<u8>> {
         let len = self.model.compute_size();
         ensure!(len <= MOST_FILE_BYTES, "the model is over protobuf's limit of 2 GiB");
-        let mut bytes = room::with_capacity(len as usize)?;
+        let mut bytes = host::with_capacity(len as usize)?;
         self.model.write_to_vec(&mut bytes).map_err(Error::internal)?;
         Ok(bytes)
     }
@@ -92,7 +92,7 @@ pub(super) fn regular_file_len(path: &Path) -> io::Result<u64> {
 pub(super) fn read_part(path: &Path, part: Range<u64>) -> io::Result<Bytes> {
     let file = File::options().read(true).custom_flags(libc::O_NONBLOCK).open(path)?;
     let len = (part.end - part.start) as usize;
-    room::ensure_room(len).map_err(io::Error::other)?;
+    host::ensure_free(len).map_err(io::Error::other)?;
     let mut bytes = bytemuck::allocation::try_zeroed_vec(len).map_err(|()| io::ErrorKind::OutOfMemory)?;
     prefer_huge_pages(bytes.as_mut_ptr(), len);
     file.read_exact_at(&mut bytes, part.start)?;

@@ -6,7 +6,7 @@ use protobuf::Message;
 
 use super::nodes::FunctionName;
 use super::onnx::{Function, Model, Node};
-use crate::memory::room;
+use crate::memory::host;
 use crate::{Result, bail, ensure};
 
 /// Where protobuf ends.
@@ -54,7 +54,7 @@ pub fn check_weight_bytes(bytes: u64) -> Result<()> {
     if bytes == 0 {
         return Ok(());
     }
-    let limit = room::total()? as u64 / 3;
+    let limit = host::total()? as u64 / 3;
     ensure!(
         bytes <= limit,
         "the model's weights take {} MiB, which is over the limit of a third of the memory ({} MiB)",

@@ -1,7 +1,7 @@
 //! Bytes that someone else owns, on the host or on a GPU.
 
-pub mod gaps;
-pub mod room;
+pub mod free_ranges;
+pub mod host;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Place {

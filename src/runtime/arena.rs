@@ -9,8 +9,8 @@ use std::ptr::{self, NonNull};
 
 use parking_lot::Mutex;
 
-use crate::memory::gaps::Gaps;
-use crate::memory::room;
+use crate::memory::free_ranges::FreeRanges;
+use crate::memory::host;
 use crate::{Error, Result};
 
 /// The run option that gives idle parts of ORT's own arenas back to the system.
@@ -31,7 +31,7 @@ pub(super) struct Arena {
 }
 
 struct State {
-    gaps: Gaps,
+    unused: FreeRanges,
     is_resident: Vec<bool>,
 }
 
@@ -43,15 +43,15 @@ unsafe impl Sync for Arena {}
 impl Arena {
     /// Addresses cost nothing, so there are enough for `limit` bytes in use with gaps between them.
     pub fn new(limit: usize) -> Result<Self> {
-        let mut slabs = limit.min(room::total()?).div_ceil(SLAB) * 3;
+        let mut slabs = limit.min(host::total()?).div_ceil(SLAB) * 3;
         while slabs > 0 {
             // SAFETY: the mapping is new.
             let mapped =
                 unsafe { libc::mmap(ptr::null_mut(), (slabs + 1) * SLAB, libc::PROT_NONE, ANONYMOUS, -1, 0) };
             if mapped != libc::MAP_FAILED {
                 let start = mapped.cast::<u8>().map_addr(|address| address.next_multiple_of(SLAB));
-                let mut state = State { gaps: Gaps::default(), is_resident: vec![false; slabs] };
-                state.gaps.give(0..slabs * SLAB);
+                let mut state = State { unused: FreeRanges::default(), is_resident: vec![false; slabs] };
+                state.unused.give(0..slabs * SLAB);
                 let start = NonNull::new(start).ok_or_else(|| Error::internal("memory was mapped at 0"))?;
                 return Ok(Self { start, state: Mutex::new(state), growth: Mutex::new(()) });
             }
@@ -62,12 +62,12 @@ impl Arena {
 
     pub fn allocate(&self, bytes: usize) -> Option<NonNull<u8>> {
         let mut state = self.state.lock();
-        let block = state.gaps.take(bytes.checked_next_multiple_of(GRAIN)?)?;
+        let block = state.unused.take(bytes.checked_next_multiple_of(GRAIN)?)?;
         let slabs = block.start / SLAB..block.end.div_ceil(SLAB);
         let is_ready = !state.is_resident[slabs.clone()].contains(&false);
         drop(state);
         if !is_ready && self.grow(slabs).is_none() {
-            self.state.lock().gaps.give(block);
+            self.state.lock().unused.give(block);
             return None;
         }
         // SAFETY: the block lies in the range.
@@ -78,7 +78,7 @@ impl Arena {
     /// `memory` came from [`allocate`](Self::allocate) for as many `bytes`, and is not used again.
     pub unsafe fn free(&self, memory: NonNull<u8>, bytes: usize) {
         let offset = memory.addr().get() - self.start.addr().get();
-        self.state.lock().gaps.give(offset..offset + bytes.next_multiple_of(GRAIN));
+        self.state.lock().unused.give(offset..offset + bytes.next_multiple_of(GRAIN));
     }
 
     /// The bytes that [`shrink`](Self::shrink) would give back.
@@ -106,7 +106,7 @@ impl Arena {
     fn grow(&self, slabs: Range<usize>) -> Option<()> {
         let _alone = self.growth.lock();
         let missing = self.state.lock().runs(slabs, false);
-        room::ensure_room_to_run(missing.iter().map(|run| run.len() * SLAB).sum()).ok()?;
+        host::ensure_free_to_run(missing.iter().map(|run| run.len() * SLAB).sum()).ok()?;
         for run in missing {
             let (address, len) = self.bytes_of(&run);
             // SAFETY: the slabs are ours, and nobody uses them until they are marked as resident.
@@ -141,6 +141,6 @@ impl State {
     }
 
     fn idle_runs(&self) -> Vec<Range<usize>> {
-        self.gaps.all().flat_map(|gap| self.runs(gap.start.div_ceil(SLAB)..gap.end / SLAB, true)).collect()
+        self.unused.all().flat_map(|gap| self.runs(gap.start.div_ceil(SLAB)..gap.end / SLAB, true)).collect()
     }
 }

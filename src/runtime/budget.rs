@@ -13,7 +13,8 @@ use super::Runtime;
 use super::api::{Owned, call, get};
 use super::arena::Arena;
 use crate::error::guard;
-use crate::memory::room::{self, Mebibytes};
+use crate::memory::host::{self, Mebibytes};
+use crate::workarounds::ort::{ThrowingAllocator, messages};
 use crate::{Error, Result};
 
 /// What ORT's kernels expect.
@@ -25,17 +26,10 @@ thread_local! {
     static IS_LOADING: Cell<bool> = const { Cell::new(false) };
 }
 
-type Allocate = unsafe extern "C-unwind" fn(*const Budget, usize) -> *mut c_void;
-
-/// ORT sees the first fields as an `OrtAllocator`, whose own declaration lets no exception through.
+/// ORT sees the first field as an `OrtAllocator`, and hands its address to each callback.
 #[repr(C)]
 pub struct Budget {
-    version: u32,
-    allocate: Allocate,
-    free: unsafe extern "C" fn(*const Budget, *mut c_void),
-    info: extern "C" fn(&Budget) -> *const sys::OrtMemoryInfo,
-    reserve: Allocate,
-
+    table: ThrowingAllocator,
     memory: Owned<sys::OrtMemoryInfo>,
     arena: Arena,
     limit: usize,
@@ -63,11 +57,7 @@ impl Budget {
         }
         let (kind, memory) = (sys::OrtAllocatorType::OrtDeviceAllocator, sys::OrtMemType::OrtMemTypeDefault);
         let budget: &'static Self = Box::leak(Box::new(Self {
-            version: sys::ORT_API_VERSION,
-            allocate,
-            free,
-            info,
-            reserve: allocate,
+            table: ThrowingAllocator::new(&runtime.library, try_allocate, free, info)?,
             // SAFETY: the new object is ours.
             memory: unsafe {
                 Owned::new(get!(CreateCpuMemoryInfo(kind, memory))?, ort::api().ReleaseMemoryInfo)?
@@ -77,19 +67,19 @@ impl Budget {
             used: AtomicUsize::new(0),
             was_busy: AtomicBool::new(false),
         }));
-        room::when_short(|| _ = budget.shrink());
+        host::when_short(|| _ = budget.shrink());
         let (environment, table) = (runtime.environment.ptr().cast_mut(), ptr::from_ref(budget).cast_mut());
         // SAFETY: both live for ever, and ORT only reads the table.
         match unsafe { call!(RegisterAllocator(environment, table.cast())) } {
             // If another copy of rustops has the same ORT, its budget serves both.
-            Err(error) if !error.message.contains("already been registered") => Err(error),
+            Err(error) if !messages::has_allocator(&error.message) => Err(error),
             _ => Ok(slot.insert(budget)),
         }
     }
 
-    /// Whether a run has left Triton so little memory that the arena should not keep what it took.
-    pub fn is_tight(&self) -> bool {
-        room::ran_short()
+    /// Whether a run has left the process so little memory that the arena should not keep what it took.
+    pub(super) fn is_tight(&self) -> bool {
+        host::ran_short()
     }
 
     /// Gives the memory that no tensor is using back to the system.
@@ -103,16 +93,16 @@ impl Budget {
             return Ok(());
         }
         let idle = self.arena.idle_bytes();
-        if idle > 0 && idle > room::free()? / 2 {
+        if idle > 0 && idle > host::free()? / 2 {
             self.shrink()?;
-            room::release_freed_memory();
+            host::release_freed_memory();
         }
         Ok(())
     }
 
     /// Names the limit in an error that a lack of memory caused.
-    pub fn explain(&self, error: Error) -> Error {
-        let message = error.message.replace("std::bad_alloc", "out of memory");
+    pub(super) fn explain(&self, error: Error) -> Error {
+        let message = messages::name_bad_alloc(&error.message);
         if !message.contains("out of memory") {
             return error;
         }
@@ -123,7 +113,7 @@ impl Budget {
     }
 
     /// Does `build`, whose allocations are a session's weights.
-    pub fn load<T>(&self, build: impl FnOnce() -> Result<T>) -> Result<T> {
+    pub(super) fn load<T>(&self, build: impl FnOnce() -> Result<T>) -> Result<T> {
         IS_LOADING.set(true);
         let result = guard(build);
         IS_LOADING.set(false);
@@ -151,7 +141,7 @@ impl Budget {
 
     fn find(&self, size: usize, is_on_heap: bool) -> Result<Option<NonNull<u8>>> {
         if is_on_heap {
-            room::ensure_room_to_run(size)?;
+            host::ensure_free_to_run(size)?;
             // SAFETY: any size may be asked for.
             return Ok(NonNull::new(unsafe { libc::malloc(size) }.cast()));
         }
@@ -160,27 +150,15 @@ impl Budget {
     }
 }
 
-unsafe extern "C-unwind" fn allocate(budget: *const Budget, bytes: usize) -> *mut c_void {
-    if bytes == 0 {
-        return ptr::null_mut();
-    }
+unsafe extern "C" fn try_allocate(budget: *const ThrowingAllocator, bytes: usize) -> *mut c_void {
     // SAFETY: ORT passes the budget that it was given.
-    unsafe { &*budget }.take(bytes).map_or_else(throw_bad_alloc, |block| block.as_ptr().cast())
+    unsafe { &*budget.cast::<Budget>() }.take(bytes).map_or(ptr::null_mut(), |block| block.as_ptr().cast())
 }
 
-/// ORT would write through a null, and expects a C++ exception instead. Its own allocator can be made to throw one.
-fn throw_bad_alloc() -> *mut c_void {
-    // SAFETY: every `OrtAllocator` begins as a budget does. No machine has this much memory.
-    unsafe {
-        let Ok(plain) = get!(GetAllocatorWithDefaultOptions()) else { return ptr::null_mut() };
-        let plain = plain.cast::<Budget>();
-        ((*plain).allocate)(plain, 1 << 62)
-    }
-}
-
-unsafe extern "C" fn free(budget: *const Budget, block: *mut c_void) {
+unsafe extern "C" fn free(budget: *const ThrowingAllocator, block: *mut c_void) {
+    let budget = budget.cast::<Budget>();
     let Some(block) = NonNull::new(block) else { return };
-    // SAFETY: the block came from `allocate`, on this budget.
+    // SAFETY: the block came from `try_allocate`, on this budget.
     unsafe {
         let Header { start, size, is_on_heap } = block.cast::<Header>().sub(1).read();
         match is_on_heap {
@@ -191,6 +169,7 @@ unsafe extern "C" fn free(budget: *const Budget, block: *mut c_void) {
     }
 }
 
-extern "C" fn info(budget: &Budget) -> *const sys::OrtMemoryInfo {
-    budget.memory.get()
+unsafe extern "C" fn info(budget: *const ThrowingAllocator) -> *const sys::OrtMemoryInfo {
+    // SAFETY: as in `try_allocate`.
+    unsafe { &*budget.cast::<Budget>() }.memory.get()
 }

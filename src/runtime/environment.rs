@@ -1,10 +1,7 @@
 //! The one ORT of this process, with its logger and thread pools.
 
-use std::ffi::c_char;
 use std::path::{Path, PathBuf};
-use std::ptr;
 use std::sync::Arc;
-use std::sync::atomic::{Ordering, fence};
 
 use libloading::os::unix::{RTLD_GLOBAL, RTLD_LOCAL};
 use ort::environment::{Environment, GlobalThreadPoolOptions};
@@ -16,6 +13,7 @@ use super::export::{OrtApiBase, adopt};
 use super::shared_object;
 use crate::cpu::available_threads;
 use crate::error::guard;
+use crate::workarounds::ort::disable_telemetry;
 use crate::{Error, Result, bail, ensure};
 
 /// The sizes of the pools that sessions share, each counting the thread that calls.
@@ -66,7 +64,8 @@ impl Runtime {
 
     fn load(path: &Path, pools: Pools) -> Result<Self> {
         let library = std::path::absolute(path).map_err(Error::invalid)?;
-        disable_telemetry();
+        // SAFETY: the variable is set already, but in a Triton that was started by hand. See the function.
+        unsafe { disable_telemetry() };
         let handle = shared_object::open(&library, RTLD_LOCAL)?;
         // SAFETY: this is the function's signature in every release, and the library stays loaded.
         let minor_version = unsafe {
@@ -105,27 +104,6 @@ impl Runtime {
             path.display()
         );
         Ok(())
-    }
-}
-
-/// Recent releases report to Microsoft as they start, before their API can turn that off.
-fn disable_telemetry() {
-    unsafe extern "C" {
-        static mut environ: *const *const c_char;
-    }
-    if std::env::var_os("ORT_DISABLE_TELEMETRY").is_some() {
-        return;
-    }
-    // `setenv` may free the list of variables while another of Triton's threads is reading it. This frees nothing.
-    // SAFETY: both lists end with a null, and the new one lives for ever.
-    unsafe {
-        let old = environ;
-        let entries =
-            (0..).map_while(|index| old.wrapping_add(index).as_ref().filter(|entry| !entry.is_null()));
-        let new: Vec<_> =
-            entries.copied().chain([c"ORT_DISABLE_TELEMETRY=1".as_ptr(), ptr::null()]).collect();
-        fence(Ordering::Release);
-        environ = new.leak().as_ptr();
     }
 }
 

@@ -9,12 +9,8 @@ pub use ort::sys::{OrtApiBase, OrtSessionOptions, OrtStatusPtr};
 use super::adapter::{Domain, Entry};
 use super::api::status_of;
 use crate::ops::Declaration;
+use crate::workarounds::ort::shape_hook_is_safe;
 use crate::{Error, Result};
-
-/// Older releases crash when a node with a shape hook has an input named `""`.
-pub(super) fn hook_is_safe(declaration: &Declaration, minor: u32) -> bool {
-    minor >= 24 || declaration.inputs.iter().all(|port| !port.optional)
-}
 
 /// Defines `RegisterCustomOps` for the given declarations, which makes a `cdylib` an op library.
 #[macro_export]
@@ -91,7 +87,7 @@ pub(super) unsafe fn adopt(base: &OrtApiBase) -> Result<u32> {
 fn exporters_domains(declarations: &[&'static Declaration], minor: u32) -> Result<Vec<Domain>> {
     let names: BTreeSet<_> = declarations.iter().flat_map(|op| op.domains).collect();
     let entries = |&declaration: &&'static Declaration| {
-        let infers_shapes = hook_is_safe(declaration, minor);
+        let infers_shapes = shape_hook_is_safe(declaration, minor);
         declaration.names().map(move |name| Entry { name, declaration, infers_shapes })
     };
     let domain = |name: &&str| {

@@ -10,6 +10,7 @@ use crate::graph::nodes::{count_ops, import_domains};
 use crate::graph::onnx::{Model, Node, Opset, ValueInfo};
 use crate::graph::{DOMAIN, Extent, OnnxFile};
 use crate::tensor::DType;
+use crate::workarounds::ort::messages;
 use crate::{Error, Result, ops};
 
 /// Distinct ops to ask about. ONNX has some 200.
@@ -69,8 +70,7 @@ impl Runtime {
         graph.node.push(node);
 
         let complaint = self.complaint(&probe, libraries)?;
-        let phrases = ["is not a registered function/op", "No Op registered for"];
-        Ok(!complaint.is_some_and(|error| phrases.iter().any(|phrase| error.message().contains(phrase))))
+        Ok(!complaint.is_some_and(|error| messages::is_unknown_op(error.message())))
     }
 
     /// Whether a standard op on so many four-axis inputs fails to load.

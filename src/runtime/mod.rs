@@ -13,11 +13,11 @@ cfg_if::cfg_if! {
         mod options;
         mod prepared;
         mod providers;
-        mod replay;
         mod runner;
         mod session;
         pub mod shared_object;
         mod tensorrt_graph;
+        mod transfer;
         mod value;
 
         pub use arena::SHRINKAGE;
@@ -25,10 +25,10 @@ cfg_if::cfg_if! {
         pub use environment::{Pools, Runtime};
         pub use missing_ops::OpUse;
         pub use options::{Gpu, Optimization, ProviderOptions, SessionOptions};
-        pub use providers::{CONV_SEARCH, search_briefly};
-        pub use runner::{Destination, Runner, Stopper};
+                pub use runner::{Destination, Runner, Stopper};
         pub use session::Session;
         pub use tensorrt_graph::{STANDARD_DEFORM_CONV, extend_profiles};
+        pub use transfer::{Copier, Pinning, Staging, is_usable};
         pub use value::Value;
     }
 }

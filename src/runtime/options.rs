@@ -7,13 +7,13 @@ use std::sync::Arc;
 use ort::AsPointer;
 use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 
-use super::Runtime;
 use super::api::call;
-use crate::Result;
+use super::{Budget, Pinning, Runtime};
 use crate::cpu::available_threads;
 use crate::cuda::{Stream, device_info};
 use crate::graph::Target;
 use crate::memory::Place;
+use crate::{Error, Result};
 
 /// Keys and values, as an execution provider spells them.
 pub type ProviderOptions = BTreeMap<String, String>;
@@ -59,8 +59,11 @@ pub struct SessionOptions {
     pub intra_threads: Option<usize>,
     pub inter_threads: Option<usize>,
     pub memory_arena: Option<bool>,
-    /// Takes host memory from the [`Budget`](super::Budget), instead of an arena of its own.
-    pub is_budgeted: bool,
+    /// Where it takes host memory from, instead of an arena of its own.
+    pub budget: Option<&'static Budget>,
+    /// Whether the budget is shrunk after each batch.
+    pub shrinks_budget: bool,
+    pub pinning: Pinning,
     pub memory_pattern: Option<bool>,
     pub session_entries: Vec<(String, String)>,
     pub run_entries: Vec<(String, String)>,
@@ -99,6 +102,14 @@ impl SessionOptions {
         Ok((self.target(), gpu.allows_tf32() && device_info(gpu.stream.device())?.capability >= (8, 0)))
     }
 
+    /// Names the budget's limit in an error that a lack of memory caused.
+    pub(super) fn explain(&self, error: Error) -> Error {
+        match self.budget {
+            Some(budget) => budget.explain(error),
+            None => error,
+        }
+    }
+
     /// Whether our passes for speed apply. OpenVINO has its own.
     pub fn rewrites(&self) -> bool {
         !self.no_rewriting && self.optimization != Optimization::Off && !self.openvino
@@ -135,7 +146,7 @@ impl SessionOptions {
             // SAFETY: the builder's options are live.
             unsafe { call!(DisableCpuMemArena(builder.ptr_mut()))? };
         }
-        if self.is_budgeted {
+        if self.budget.is_some() {
             builder = builder.with_env_allocators()?;
         }
         if let Some(prefix) = &self.profile {

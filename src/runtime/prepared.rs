@@ -9,13 +9,13 @@ use tracing::{debug, info, warn};
 
 use super::adapter::{Domain, Entry};
 use super::api::call;
-use super::export::hook_is_safe;
 use super::{Runtime, SessionOptions, providers, tensorrt_graph};
 use crate::error::c_text;
 use crate::graph::nodes::{all_nodes, count_ops};
 use crate::graph::onnx::Model;
 use crate::graph::{self, ExternalFile, OnnxFile, Rewrite, Rows};
-use crate::memory::room;
+use crate::memory::host;
+use crate::workarounds::ort::shape_hook_is_safe;
 use crate::{Error, Result, ops};
 
 pub(super) const DISABLED_OPTIMIZERS: &str = "optimization.disable_specified_optimizers";
@@ -68,7 +68,7 @@ impl Prepared {
         let is_large = has_external_data || !file.fits_protobuf();
         let external = if is_large { file.move_out_initializers() } else { Vec::new() };
         let bytes = file.to_bytes()?;
-        room::ensure_room(bytes.len())?;
+        host::ensure_free(bytes.len())?;
         Ok((Self { bytes: Some(bytes), file, external }, rows))
     }
 
@@ -147,7 +147,7 @@ fn commit_from_memory(
 fn our_domain(runtime: &Runtime, skips_inputs: bool) -> Result<&'static Domain> {
     static DOMAINS: [OnceLock<Result<Domain>>; 2] = [OnceLock::new(), OnceLock::new()];
     let entry = |declaration: &'static ops::Declaration| {
-        let infers_shapes = !skips_inputs || hook_is_safe(declaration, runtime.minor_version);
+        let infers_shapes = !skips_inputs || shape_hook_is_safe(declaration, runtime.minor_version);
         Entry { name: declaration.name, declaration, infers_shapes }
     };
     let domain = DOMAINS[usize::from(skips_inputs)].get_or_init(|| {

@@ -1,26 +1,25 @@
 //! A model, loaded into an ORT session.
 
 use std::path::PathBuf;
-use std::sync::atomic::{AtomicBool, Ordering};
 
 use ort::value::ValueType;
-use parking_lot::RwLock;
 use tracing::{info, warn};
 
 use super::missing_ops::OpUse;
 use super::prepared::Prepared;
-use super::{Runtime, SessionOptions, replay, search_briefly};
+use super::{Runtime, SessionOptions, runner};
 use crate::cuda::hold_off_captures;
 use crate::graph::{self, Extent, OnnxFile, Rows, Signature};
-use crate::memory::room;
+use crate::memory::host;
 use crate::tensor::DType;
+use crate::workarounds::ort::{LoadingTurn, messages, search_briefly};
 use crate::{Error, Result};
 
 /// A loaded model. Any number of [`Runner`](super::Runner)s may use a CPU session at once.
 pub struct Session {
     // Dropped first: it uses the stream in `options`.
     pub(super) inner: ort::session::Session,
-    pub options: SessionOptions,
+    pub(super) options: SessionOptions,
     pub signature: Signature,
     pub rows: Rows,
     /// Whether equal input shapes always give equal output shapes.
@@ -28,13 +27,20 @@ pub struct Session {
 }
 
 impl Session {
-    pub fn load(runtime: &Runtime, file: OnnxFile, mut options: SessionOptions) -> Result<Self> {
-        // ORT adds each new domain to a process-wide table without a lock, and TensorRT's caches have none.
-        static LOADING: RwLock<()> = RwLock::new(());
-        static HAS_LOADED: AtomicBool = AtomicBool::new(false);
+    pub fn load(runtime: &Runtime, file: OnnxFile, options: SessionOptions) -> Result<Self> {
+        match options.budget {
+            Some(budget) => budget.load(|| Self::build(runtime, file, options)),
+            None => Self::build(runtime, file, options),
+        }
+    }
+
+    pub fn options(&self) -> &SessionOptions {
+        &self.options
+    }
+
+    fn build(runtime: &Runtime, file: OnnxFile, mut options: SessionOptions) -> Result<Self> {
         let uses_tensorrt = options.gpu.as_ref().is_some_and(|gpu| gpu.tensorrt.is_some());
-        let alone = !HAS_LOADED.load(Ordering::Acquire) || uses_tensorrt || !options.op_libraries.is_empty();
-        let _turn = if alone { (Some(LOADING.write()), None) } else { (None, Some(LOADING.read())) };
+        let turn = LoadingTurn::take(uses_tensorrt || !options.op_libraries.is_empty());
         // The CUDA provider waits for its whole device as it starts.
         let _quiet = options.gpu.is_some().then(hold_off_captures);
 
@@ -49,12 +55,12 @@ impl Session {
         }
         let mut obstacle = options
             .cuda_graphs
-            .then(|| replay::obstacle(runtime, &model.file.model, &signature, &options))
+            .then(|| runner::obstacle(runtime, &model.file.model, &signature, &options))
             .flatten();
         options.cuda_graphs &= obstacle.is_none();
         let mut inner = model.commit(runtime, &options);
         // The stock backend may have made the process's environment first, without shared pools.
-        if inner.as_ref().is_err_and(|error| error.message.contains("CreateEnvWithGlobalThreadPools")) {
+        if inner.as_ref().is_err_and(|error| messages::lacks_shared_pools(&error.message)) {
             options.own_threads = true;
             inner = model.commit(runtime, &options);
         }
@@ -65,13 +71,13 @@ impl Session {
             inner = model.commit(runtime, &options);
         }
         let inner = inner.map_err(|error| explain(runtime, &model.file, &options, error))?;
-        obstacle.inspect(|reason| replay::log_refusal(&options, reason));
-        HAS_LOADED.store(true, Ordering::Release);
+        obstacle.inspect(|reason| runner::log_refusal(&options, reason));
+        turn.note_success();
 
         drop(model);
         add_inferred_types(&mut signature, &inner);
         // Loading has freed several copies of the weights.
-        room::release_freed_memory();
+        host::release_freed_memory();
         Ok(Self { inner, options, signature, rows, has_static_shapes })
     }
 
@@ -137,7 +143,7 @@ fn explain(runtime: &Runtime, file: &OnnxFile, options: &SessionOptions, error: 
             missing.iter().map(OpUse::to_string).collect::<Vec<_>>().join(", ")
         )),
         // While ORT folds constants, it does not name the node that failed, which may be a guard.
-        _ if error.message.starts_with("indices element out of data bounds") => Error::invalid(format!(
+        _ if messages::is_wrong_index(&error.message) => Error::invalid(format!(
             "a node that reads only constants meets an integer division by zero, or overflow, an empty input or a wrong index: {error}"
         )),
         _ => error,

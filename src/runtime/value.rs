@@ -6,32 +6,55 @@ use std::ptr;
 use ort::sys;
 
 use super::api::{Owned, call, describe, get, ort_type, signed};
-use crate::memory::{Place, Region, room};
+use crate::memory::{Place, Region, host};
 use crate::tensor::{DType, HostTensor, element_count};
 use crate::{Result, ensure};
 
 const CPP_STRING_BYTES: usize = 32;
 
+/// The region always holds exactly the elements that the type and the shape describe.
 pub struct Value {
-    pub(super) raw: Owned<sys::OrtValue>,
-    pub dtype: DType,
-    pub shape: Vec<usize>,
-    /// The elements, for as long as this value lives. Empty for strings.
-    pub region: Region,
+    raw: Owned<sys::OrtValue>,
+    dtype: DType,
+    shape: Vec<usize>,
+    region: Region,
+    is_borrowed: bool,
 }
 
 impl Value {
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    pub fn shape(&self) -> &[usize] {
+        &self.shape
+    }
+
+    /// The elements, for as long as this value lives. Empty for strings.
+    pub fn region(&self) -> Region {
+        self.region
+    }
+
+    /// Whether its memory is the caller's, and so outlasts the value.
+    pub(super) fn is_borrowed(&self) -> bool {
+        self.is_borrowed
+    }
+
+    pub(super) fn raw(&self) -> *mut sys::OrtValue {
+        self.raw.get()
+    }
+
     /// # Safety
     /// `raw` is ours, and its data lies in `place`.
     pub(super) unsafe fn adopt(raw: Owned<sys::OrtValue>, place: Place) -> Result<Self> {
         // SAFETY: the value is live.
         let (dtype, shape, address) = unsafe { describe(raw.get())? };
         let len = if dtype == DType::String { 0 } else { element_count(&shape)? * dtype.size() };
-        Ok(Self { raw, dtype, shape, region: Region { address, len, place } })
+        Ok(Self { raw, dtype, shape, region: Region { address, len, place }, is_borrowed: false })
     }
 
     /// # Safety
-    /// `memory` describes the region, which outlives the value and every run that it is bound to.
+    /// `memory` describes the region, which is as [`Runner::borrow`](super::Runner::borrow) needs it.
     pub(super) unsafe fn borrow(
         memory: &Owned<sys::OrtMemoryInfo>,
         dtype: DType,
@@ -55,14 +78,14 @@ impl Value {
             ))?;
             Owned::new(raw, ort::api().ReleaseValue)?
         };
-        Ok(Self { raw, dtype, shape, region })
+        Ok(Self { raw, dtype, shape, region, is_borrowed: true })
     }
 
     /// A string tensor in host memory. Elements may hold any bytes.
     pub fn from_strings(shape: &[usize], elements: &[&[u8]]) -> Result<Self> {
         ensure!(elements.len() == element_count(shape)?, "{} strings do not fill {shape:?}", elements.len());
         // ORT keeps each element as a C++ string, outside its arenas.
-        room::ensure_room(elements.iter().map(|bytes| CPP_STRING_BYTES + bytes.len()).sum())?;
+        host::ensure_free(elements.iter().map(|bytes| CPP_STRING_BYTES + bytes.len()).sum())?;
         let (dims, element) = (signed(shape), ort_type(Some(DType::String)));
         // SAFETY: each element's buffer is resized to the bytes that are copied into it.
         unsafe {
@@ -85,11 +108,11 @@ impl Value {
     /// A string tensor's elements end to end, and the bounds between them, from 0 to the total length.
     pub fn strings(&self) -> Result<(Vec<u8>, Vec<usize>)> {
         let count = element_count(&self.shape)?;
-        let mut bounds = room::zeros(count + 1)?;
+        let mut bounds = host::zeros(count + 1)?;
         // SAFETY: both buffers have the sizes that ORT asks for.
         let bytes = unsafe {
             let raw = self.raw.get();
-            let mut bytes = room::zeros::<u8>(get!(GetStringTensorDataLength(raw))?)?;
+            let mut bytes = host::zeros::<u8>(get!(GetStringTensorDataLength(raw))?)?;
             call!(GetStringTensorContent(
                 raw,
                 bytes.as_mut_ptr().cast(),

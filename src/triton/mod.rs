@@ -1,15 +1,15 @@
 //! Safe, owning wrappers over Triton's backend API.
 
 mod handles;
-mod hold;
 mod log;
+mod model_share;
 mod request;
 mod sender;
 mod status;
 
 pub use handles::{Attributes, Backend, Instance, Model, Stateful};
-pub use hold::{Hold, Holder};
 pub use log::forward_logs;
+pub use model_share::ModelShare;
 pub use request::{Input, Request, State, Timing, Unwritten, now};
 pub use sender::Sender;
 pub use status::{Status, status_of};

@@ -8,8 +8,8 @@ use tracing::error;
 
 use super::status::{check, get, to_status};
 use super::sys::*;
-use super::{Hold, Instance, Sender, Status, type_code};
-use crate::memory::{Place, Region, room};
+use super::{Instance, ModelShare, Sender, Status, type_code};
+use crate::memory::{Place, Region, host};
 use crate::tensor::DType;
 use crate::{Error, Result};
 
@@ -40,6 +40,11 @@ impl Timing {
 }
 
 impl Instance {
+    /// Differs between live instances.
+    pub fn id(self) -> usize {
+        self.0.addr()
+    }
+
     /// Reports a successful run.
     pub fn report_batch(self, rows: usize, timing: Timing) {
         let Timing { started, inputs_ready, computed, ended } = timing;
@@ -105,10 +110,11 @@ impl Request {
     }
 
     /// Keeps the request's model loaded.
-    pub fn hold(&self) -> Result<Hold> {
+    pub fn share_model(&self) -> Result<ModelShare> {
         let mut factory = ptr::null_mut();
         // SAFETY: the request is ours.
-        unsafe { check(TRITONBACKEND_ResponseFactoryNew(&mut factory, self.raw)) }.map(|()| Hold(factory))
+        unsafe { check(TRITONBACKEND_ResponseFactoryNew(&mut factory, self.raw)) }
+            .map(|()| ModelShare(factory))
     }
 
     /// `None` if the request does not bring it. Triton has checked its type against the configuration.
@@ -287,7 +293,7 @@ fn allocate(
     request: impl FnOnce(&mut *mut c_void, &mut TRITONSERVER_MemoryType, &mut i64) -> Status,
 ) -> Result<Region> {
     // Triton's gRPC allocator throws when it gets no memory, and nothing catches that. Sending takes a second copy.
-    room::ensure_room(len.saturating_mul(2))?;
+    host::ensure_free(len.saturating_mul(2))?;
     let (mut kind, mut device) =
         if let Place::Gpu(device) = preferred { (GPU, device as i64) } else { (HOST, 0) };
     let mut address = ptr::null_mut();

@@ -4,5 +4,4 @@
 mod common;
 
 mod contract;
-mod gpu_transfer;
 mod tickets;

@@ -3,6 +3,7 @@
 #[path = "../common/mod.rs"]
 mod common;
 
-mod gaps;
+mod free_ranges;
 mod gpu_providers;
 mod tensorrt;
+mod transfer;

@@ -15,7 +15,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use rustops::Result;
-use rustops::memory::room;
+use rustops::memory::host;
 
 use super::installation::RuntimeChoice;
 use flags::Flags;
@@ -64,7 +64,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if let Some(library) = &arguments.runtime.onnxruntime {
         command.arg(format!("--backend-config=rustops,onnxruntime-library={}", library.display()));
     }
-    if !room::may_keep(POOLED_MESSAGE) {
+    if !host::may_keep(POOLED_MESSAGE) {
         command.arg("--grpc-infer-allocation-pool-size=0");
     }
     // After ours, so that they override them.

@@ -4,13 +4,12 @@ use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs};
 
+use rustops::workarounds::triton::has_fragile_front_ends;
 use rustops::{Error, Result};
 
 use super::folders::cannot;
 use crate::cli::installation;
 
-/// Release 26.01, which bounded decompression. The other faults were fixed before it.
-const FIRST_FIXED: [u32; 2] = [2, 65];
 /// Came with 26.04.
 const LATER_FLAG: &str = "--allow-client-shm";
 
@@ -30,7 +29,7 @@ impl Triton {
 
     /// Unless it is known to be fixed. It has no `--version`, and only NVIDIA's images have a file that says.
     pub fn needs_shield(&self) -> bool {
-        self.version().map_or_else(|| !self.help_mentions(LATER_FLAG), |version| version < FIRST_FIXED)
+        self.version().map_or_else(|| !self.help_mentions(LATER_FLAG), has_fragile_front_ends)
     }
 
     fn version(&self) -> Option<[u32; 2]> {

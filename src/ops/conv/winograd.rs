@@ -18,7 +18,7 @@ use crate::cpu::gemm::{self, BAND, Row, TILE};
 use crate::cpu::panel::RowPlans;
 use crate::cpu::simd::{MAX_LANES, lanes, load, prefetch, store};
 use crate::cpu::tiling::{Tiling, Work};
-use crate::memory::room::zeros;
+use crate::memory::host::zeros;
 
 const POSITIONS: usize = 36;
 

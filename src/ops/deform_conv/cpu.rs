@@ -19,7 +19,7 @@ use crate::cpu::planes::{self, Block, Frame};
 use crate::cpu::simd::{lanes, load, load_partial, prefetch};
 use crate::cpu::tiling::{Task, Tiling, Work};
 use crate::cpu::{Cpu, SharedSlice};
-use crate::memory::room;
+use crate::memory::host;
 
 /// What sampling costs, as a number of output channels to multiply by. Measured.
 const SAMPLING_COST: usize = 24;
@@ -53,14 +53,14 @@ impl PackedWeight {
         let taps = filter.taps();
         let (inputs, outputs) = (filter.channels / filter.groups, filter.output_channels / filter.groups);
         let (lanes, deform_channels) = (lanes(cpu.level), filter.channels / filter.deform_groups);
-        let mut values = room::with_capacity(weight.len())?;
-        let mut blocks = room::with_capacity(filter.deform_groups * deform_channels.div_ceil(lanes))?;
+        let mut values = host::with_capacity(weight.len())?;
+        let mut blocks = host::with_capacity(filter.deform_groups * deform_channels.div_ceil(lanes))?;
         for deform_group in 0..filter.deform_groups {
             let end = (deform_group + 1) * deform_channels;
             for first in (end - deform_channels..end).step_by(lanes) {
                 let channels = first..end.min(first + lanes);
                 let groups = first / inputs..channels.end.div_ceil(inputs);
-                let mut shares = room::with_capacity(groups.len())?;
+                let mut shares = host::with_capacity(groups.len())?;
                 for group in groups {
                     let own = overlap(&channels, &(group * inputs..(group + 1) * inputs));
                     let (start, depth) = (values.len(), own.len() * taps);

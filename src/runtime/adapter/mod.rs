@@ -109,9 +109,10 @@ impl Variant {
         Self { table, name: c_text(entry.name), declaration: entry.declaration, main, provider }
     }
 
-    /// For callbacks only, whose `op` is always a pointer that [`Domain::new`] gave to ORT.
-    fn behind(op: *const OrtCustomOp) -> &'static Self {
-        // SAFETY: `table` is the first field, and only a domain that lives for ever reaches a session.
+    /// # Safety
+    /// `op` is a pointer that [`Domain::new`] gave to ORT, as it is in every callback, and its domain is live.
+    unsafe fn behind<'a>(op: *const OrtCustomOp) -> &'a Self {
+        // SAFETY: `table` is the first field.
         unsafe { &*op.cast() }
     }
 
@@ -120,41 +121,47 @@ impl Variant {
     }
 }
 
-extern "system" fn name(op: *const OrtCustomOp) -> *const c_char {
-    Variant::behind(op).name.as_ptr()
+unsafe extern "system" fn name(op: *const OrtCustomOp) -> *const c_char {
+    // SAFETY: ORT passes the op that it was given.
+    unsafe { Variant::behind(op) }.name.as_ptr()
 }
 
-extern "system" fn provider_name(op: *const OrtCustomOp) -> *const c_char {
-    match Variant::behind(op).provider {
+unsafe extern "system" fn provider_name(op: *const OrtCustomOp) -> *const c_char {
+    // SAFETY: as in `name`.
+    match unsafe { Variant::behind(op) }.provider {
         Provider::Cpu => c"CPUExecutionProvider".as_ptr(),
         Provider::Cuda => c"CUDAExecutionProvider".as_ptr(),
     }
 }
 
-extern "system" fn port_count<const INPUT: bool>(op: *const OrtCustomOp) -> usize {
-    Variant::behind(op).ports(INPUT).len()
+unsafe extern "system" fn port_count<const INPUT: bool>(op: *const OrtCustomOp) -> usize {
+    // SAFETY: as in `name`.
+    unsafe { Variant::behind(op) }.ports(INPUT).len()
 }
 
-extern "system" fn port_type<const INPUT: bool>(
+unsafe extern "system" fn port_type<const INPUT: bool>(
     op: *const OrtCustomOp,
     index: usize,
 ) -> sys::ONNXTensorElementDataType {
-    let variant = Variant::behind(op);
+    // SAFETY: as in `name`.
+    let variant = unsafe { Variant::behind(op) };
     ort_type(variant.ports(INPUT).get(index).and_then(|port| port.dtype_for(variant.main)))
 }
 
-extern "system" fn port_characteristic<const INPUT: bool>(
+unsafe extern "system" fn port_characteristic<const INPUT: bool>(
     op: *const OrtCustomOp,
     index: usize,
 ) -> Characteristic {
-    match Variant::behind(op).ports(INPUT).get(index) {
+    // SAFETY: as in `name`.
+    match unsafe { Variant::behind(op) }.ports(INPUT).get(index) {
         Some(port) if !port.optional => Characteristic::INPUT_OUTPUT_REQUIRED,
         _ => Characteristic::INPUT_OUTPUT_OPTIONAL,
     }
 }
 
-extern "system" fn input_memory(op: *const OrtCustomOp, index: usize) -> sys::OrtMemType {
-    let variant = Variant::behind(op);
+unsafe extern "system" fn input_memory(op: *const OrtCustomOp, index: usize) -> sys::OrtMemType {
+    // SAFETY: as in `name`.
+    let variant = unsafe { Variant::behind(op) };
     if variant.provider == Provider::Cuda && variant.declaration.host_inputs.contains(&index) {
         sys::OrtMemType::OrtMemTypeCPUInput
     } else {

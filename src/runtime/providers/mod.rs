@@ -11,13 +11,6 @@ use super::{Gpu, ProviderOptions, Runtime, SessionOptions};
 use crate::error::c_text;
 use crate::{Error, Result};
 
-pub const CONV_SEARCH: &str = "cudnn_conv_algo_search";
-
-/// For sizes that vary. ORT's Conv keeps the plan of only the last, and so searches again at each change.
-pub fn search_briefly(cuda: &mut ProviderOptions) {
-    cuda.entry(CONV_SEARCH.to_owned()).or_insert_with(|| "HEURISTIC".to_owned());
-}
-
 /// Appends the providers that `options` ask for, in order of priority. `content` is all of the model's bytes.
 ///
 /// # Safety
@@ -42,7 +35,7 @@ pub unsafe fn append(
             }
             append_cuda(session, gpu).map_err(failed("CUDA"))?;
             if options.cuda_graphs {
-                super::replay::replace_host_copies(session)?;
+                super::runner::replace_host_copies(session)?;
             }
         }
         if options.openvino {

@@ -86,23 +86,23 @@ async fn answer(
 
 async fn receive(head: &mut Parts, body: &mut Incoming, shield: &Shield) -> Result<Bytes, Refusal> {
     shield.intake.check_size(body.size_hint().lower() as usize)?;
-    let mut parcel = shield.intake.parcel();
+    let mut buffer = shield.intake.buffer();
     while let Some(frame) = body.frame().await {
         if let Some(bytes) = frame?.data_ref() {
-            parcel.push(bytes).await?;
+            buffer.push(bytes).await?;
         }
     }
     // Triton refuses any other encoding.
     if head.headers.get(CONTENT_ENCODING).is_some_and(|name| name == "gzip" || name == "deflate") {
         head.headers.remove(CONTENT_ENCODING);
-        if parcel.len() > 0 {
-            parcel = parcel.expanded(0).await?;
+        if buffer.len() > 0 {
+            buffer = buffer.expanded(0).await?;
         }
     }
-    let length = json_length(head).unwrap_or(usize::MAX).min(parcel.len());
-    let values = parcel.examine(|bytes| json::count_values(&bytes[..length]))?;
-    parcel.promise(values * BYTES_FOR_EACH_VALUE).await?;
-    Ok(parcel.seal())
+    let length = json_length(head).unwrap_or(usize::MAX).min(buffer.len());
+    let values = buffer.examine(|bytes| json::count_values(&bytes[..length]))?;
+    buffer.promise(values * BYTES_FOR_EACH_VALUE).await?;
+    Ok(buffer.seal())
 }
 
 /// Not a model called "infer", whose path is one part shorter.

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use bytes::Bytes;
 use flate2::bufread::{MultiGzDecoder, ZlibDecoder};
 use parking_lot::Mutex;
-use rustops::memory::room::{self, Mebibytes};
+use rustops::memory::host::{self, Mebibytes};
 use rustops::tickets::Issuer;
 use tokio::task::block_in_place;
 
@@ -36,18 +36,18 @@ pub struct Intake {
     total: usize,
     /// What may be taken before the system is asked again.
     credit: Mutex<usize>,
-    /// Its table counts what Triton will take for the parcels that are still here, where the backend sees it too.
+    /// Its table counts what Triton will take for the buffers that are still here, where the backend sees it too.
     issuer: Arc<Issuer>,
 }
 
 impl Intake {
     pub fn new(issuer: Arc<Issuer>) -> rustops::Result<Arc<Self>> {
-        room::fit_heap()?;
-        Ok(Arc::new(Self { total: room::total()?, credit: Mutex::new(0), issuer }))
+        host::fit_heap()?;
+        Ok(Arc::new(Self { total: host::total()?, credit: Mutex::new(0), issuer }))
     }
 
-    pub fn parcel(self: &Arc<Self>) -> Parcel {
-        Parcel { bytes: Vec::new(), promised: 0, intake: self.clone() }
+    pub fn buffer(self: &Arc<Self>) -> RequestBuffer {
+        RequestBuffer { bytes: Vec::new(), promised: 0, intake: self.clone() }
     }
 
     pub fn check_size(&self, bytes: usize) -> Result<(), Refusal> {
@@ -66,7 +66,7 @@ impl Intake {
         let promised = self.issuer.table.promised_bytes();
         if *credit < needed {
             let spare = MOST_SPARE.min(self.total / SPARE_SHARE);
-            let available = room::free().unwrap_or(usize::MAX).saturating_sub(spare + promised.load(Relaxed));
+            let available = host::free().unwrap_or(usize::MAX).saturating_sub(spare + promised.load(Relaxed));
             *credit = available.min(needed + spare / 4);
         }
         let Some(left) = credit.checked_sub(needed) else { return false };
@@ -77,16 +77,16 @@ impl Intake {
 }
 
 /// A body or a message on its way to Triton.
-pub struct Parcel {
+pub struct RequestBuffer {
     bytes: Vec<u8>,
     promised: usize,
     intake: Arc<Intake>,
 }
 
-impl Parcel {
+impl RequestBuffer {
     pub async fn push(&mut self, bytes: &[u8]) -> Result<(), Refusal> {
         self.intake.check_size(self.bytes.len() + bytes.len())?;
-        self.make_room(bytes.len()).await?;
+        self.reserve_memory(bytes.len()).await?;
         self.bytes.extend_from_slice(bytes);
         Ok(())
     }
@@ -119,9 +119,9 @@ impl Parcel {
             return Err(Reason::TooLarge
                 .saying(format!("the request expands past the limit of {}", Mebibytes(limit))));
         }
-        let mut expanded = self.intake.parcel();
+        let mut expanded = self.intake.buffer();
         self.intake.check_size(start + size)?;
-        expanded.make_room(start + size).await?;
+        expanded.reserve_memory(start + size).await?;
         expanded.bytes.extend_from_slice(kept);
         unpack(&mut expanded.bytes).map(|_| expanded)
     }
@@ -139,9 +139,9 @@ impl Parcel {
         Bytes::from_owner(self)
     }
 
-    async fn make_room(&mut self, bytes: usize) -> Result<(), Refusal> {
+    async fn reserve_memory(&mut self, bytes: usize) -> Result<(), Refusal> {
         self.admit(bytes, bytes * TRITONS_COPIES).await?;
-        self.bytes.try_reserve(bytes).map_err(|_| no_room())
+        self.bytes.try_reserve(bytes).map_err(|_| out_of_memory())
     }
 
     async fn admit(&mut self, own: usize, tritons: usize) -> Result<(), Refusal> {
@@ -151,7 +151,7 @@ impl Parcel {
                 return Ok(());
             }
             if since.get_or_insert_with(Instant::now).elapsed() > PATIENCE {
-                return Err(no_room());
+                return Err(out_of_memory());
             }
             tokio::time::sleep(RETRY).await;
         }
@@ -160,23 +160,23 @@ impl Parcel {
     }
 }
 
-fn no_room() -> Refusal {
-    Reason::NoRoom.saying("out of memory: the server has no room for the request now")
+fn out_of_memory() -> Refusal {
+    Reason::OutOfMemory.saying("out of memory: the server has no room for the request now")
 }
 
-impl AsRef<[u8]> for Parcel {
+impl AsRef<[u8]> for RequestBuffer {
     fn as_ref(&self) -> &[u8] {
         &self.bytes
     }
 }
 
-impl AsMut<[u8]> for Parcel {
+impl AsMut<[u8]> for RequestBuffer {
     fn as_mut(&mut self) -> &mut [u8] {
         &mut self.bytes
     }
 }
 
-impl Drop for Parcel {
+impl Drop for RequestBuffer {
     fn drop(&mut self) {
         self.intake.issuer.table.promised_bytes().fetch_sub(self.promised, Relaxed);
     }

@@ -7,7 +7,7 @@ use http_body_util::BodyExt;
 use hyper::HeaderMap;
 use hyper::body::{Body, Incoming};
 
-use super::intake::{Intake, Parcel};
+use super::intake::{Intake, RequestBuffer};
 use super::refusal::{Reason, Refusal};
 
 /// Whether the message is compressed, and its length in four bytes.
@@ -32,34 +32,34 @@ impl Messages {
         if !self.has_bytes().await? {
             return Ok(None);
         }
-        let mut parcel = self.intake.parcel();
-        self.fill(&mut parcel, PREFIX).await?;
-        let [is_compressed, length @ ..]: [u8; PREFIX] = std::array::from_fn(|index| parcel.as_ref()[index]);
+        let mut buffer = self.intake.buffer();
+        self.fill(&mut buffer, PREFIX).await?;
+        let [is_compressed, length @ ..]: [u8; PREFIX] = std::array::from_fn(|index| buffer.as_ref()[index]);
         let size = PREFIX + u32::from_be_bytes(length) as usize;
         self.intake.check_size(size)?;
-        self.fill(&mut parcel, size).await?;
+        self.fill(&mut buffer, size).await?;
         if is_compressed != 0 {
             if !self.may_be_compressed {
                 return Err(Reason::UnknownEncoding.saying("grpc-encoding must be gzip or deflate"));
             }
-            parcel = parcel.expanded(PREFIX).await?;
-            let length = (parcel.len() - PREFIX) as u32;
-            parcel.as_mut()[0] = 0;
-            parcel.as_mut()[1..PREFIX].copy_from_slice(&length.to_be_bytes());
+            buffer = buffer.expanded(PREFIX).await?;
+            let length = (buffer.len() - PREFIX) as u32;
+            buffer.as_mut()[0] = 0;
+            buffer.as_mut()[1..PREFIX].copy_from_slice(&length.to_be_bytes());
         }
-        Ok(Some(parcel.seal()))
+        Ok(Some(buffer.seal()))
     }
 
     pub fn has_ended(&self) -> bool {
         self.unread.is_empty() && self.body.is_end_stream()
     }
 
-    async fn fill(&mut self, parcel: &mut Parcel, size: usize) -> Result<(), Refusal> {
-        while parcel.len() < size {
+    async fn fill(&mut self, buffer: &mut RequestBuffer, size: usize) -> Result<(), Refusal> {
+        while buffer.len() < size {
             if !self.has_bytes().await? {
                 return Err(Reason::Malformed.saying("the call ended within a message"));
             }
-            parcel.push(&self.unread.split_to(self.unread.len().min(size - parcel.len()))).await?;
+            buffer.push(&self.unread.split_to(self.unread.len().min(size - buffer.len()))).await?;
         }
         Ok(())
     }

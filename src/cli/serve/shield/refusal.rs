@@ -12,7 +12,7 @@ pub enum Reason {
     Malformed,
     UnknownEncoding,
     TooLarge,
-    NoRoom,
+    OutOfMemory,
     Late,
     /// The connection to Triton, or to the client, broke.
     Unreachable,
@@ -29,7 +29,7 @@ impl Reason {
             Self::Malformed => (StatusCode::BAD_REQUEST, 3),
             Self::UnknownEncoding => (StatusCode::UNSUPPORTED_MEDIA_TYPE, 12),
             Self::TooLarge => (StatusCode::PAYLOAD_TOO_LARGE, 8),
-            Self::NoRoom | Self::Unreachable => (StatusCode::SERVICE_UNAVAILABLE, 14),
+            Self::OutOfMemory | Self::Unreachable => (StatusCode::SERVICE_UNAVAILABLE, 14),
             Self::Late => (StatusCode::GATEWAY_TIMEOUT, 4),
         }
     }

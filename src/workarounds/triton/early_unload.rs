@@ -1,7 +1,7 @@
 //! Keeps a model from being destroyed while Triton is still leaving one of its batches.
 //!
-//! Triton destroys an unloaded model as its last request is released, which happens inside our execute call. The
-//! instance's thread then signals a scheduler that has been freed, and corrupts the heap.
+//! Triton 2.51 destroys an unloaded model as its last request is released, which happens inside our execute call.
+//! The instance's thread then signals a scheduler that has been freed, and corrupts the heap.
 
 use std::collections::HashMap;
 use std::sync::Arc;
@@ -10,29 +10,14 @@ use std::time::Duration;
 
 use parking_lot::{Condvar, Mutex, MutexGuard};
 
-use super::Instance;
-use super::status::check;
-use super::sys::*;
+use crate::triton::{Instance, ModelShare};
 use crate::{Error, Result};
 
 /// Triton needs microseconds, but on a busy host its thread may wait several time slices for them.
 const GRACE: Duration = Duration::from_millis(50);
 
-/// A share in a model. A response factory is the only kind that a backend can get.
-pub struct Hold(pub(super) *mut TRITONBACKEND_ResponseFactory);
-
-// SAFETY: factories are made to be used and deleted on a backend's own threads.
-unsafe impl Send for Hold {}
-
-impl Drop for Hold {
-    fn drop(&mut self) {
-        // SAFETY: the factory is ours.
-        let _ = unsafe { check(TRITONBACKEND_ResponseFactoryDelete(self.0)) };
-    }
-}
-
-/// A thread that lets each hold go once it has waited out the grace.
-pub struct Holder {
+/// A thread that lets each share go once it has waited out the grace.
+pub struct ModelKeeper {
     shared: Arc<(Mutex<Waiting>, Condvar)>,
     thread: Option<JoinHandle<()>>,
 }
@@ -40,24 +25,24 @@ pub struct Holder {
 #[derive(Default)]
 struct Waiting {
     /// The latest of each instance.
-    holds: HashMap<usize, Hold>,
+    shares: HashMap<usize, ModelShare>,
     is_closed: bool,
 }
 
-impl Holder {
+impl ModelKeeper {
     pub fn start() -> Result<Self> {
         let shared = Arc::<(Mutex<Waiting>, Condvar)>::default();
         let own = shared.clone();
-        let thread = std::thread::Builder::new().name("rustops-holder".to_owned()).spawn(move || {
+        let thread = std::thread::Builder::new().name("rustops-keeper".to_owned()).spawn(move || {
             let (mut waiting, wake) = (own.0.lock(), &own.1);
             while !waiting.is_closed {
-                let holds = std::mem::take(&mut waiting.holds);
-                if holds.is_empty() {
+                let shares = std::mem::take(&mut waiting.shares);
+                if shares.is_empty() {
                     wake.wait(&mut waiting);
                 } else {
                     MutexGuard::unlocked(&mut waiting, || {
                         std::thread::sleep(GRACE);
-                        drop(holds);
+                        drop(shares);
                     });
                 }
             }
@@ -66,13 +51,13 @@ impl Holder {
     }
 
     /// For the end of an execute call.
-    pub fn keep(&self, instance: Instance, hold: Hold) {
-        self.shared.0.lock().holds.insert(instance.0.addr(), hold);
+    pub fn keep(&self, instance: Instance, share: ModelShare) {
+        self.shared.0.lock().shares.insert(instance.id(), share);
         self.shared.1.notify_one();
     }
 }
 
-impl Drop for Holder {
+impl Drop for ModelKeeper {
     fn drop(&mut self) {
         self.shared.0.lock().is_closed = true;
         self.shared.1.notify_one();

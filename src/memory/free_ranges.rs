@@ -5,13 +5,13 @@ use std::ops::Range;
 
 /// No two of them touch.
 #[derive(Default)]
-pub struct Gaps {
+pub struct FreeRanges {
     end_by_start: BTreeMap<usize, usize>,
     /// Each one's length and start.
     by_len: BTreeSet<(usize, usize)>,
 }
 
-impl Gaps {
+impl FreeRanges {
     /// From the start of the smallest gap that fits.
     pub fn take(&mut self, len: usize) -> Option<Range<usize>> {
         let &(_, start) = self.by_len.range((len, 0)..).next()?;

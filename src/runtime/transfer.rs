@@ -1,4 +1,4 @@
-//! Moving bytes between Triton's buffers and the session's, wherever either lies.
+//! Moving bytes between a caller's buffers and the session's, wherever either lies.
 
 use std::sync::Arc;
 
@@ -6,7 +6,7 @@ use tracing::warn;
 
 use crate::Result;
 use crate::cuda::{Buffer, Relay, Stream};
-use crate::memory::{Place, Region, room};
+use crate::memory::{Place, Region, host};
 
 /// ORT's CUDA kernels expect the alignment of its own allocations.
 const GPU_ALIGNMENT: usize = 256;
@@ -25,16 +25,16 @@ pub struct Pinning {
 }
 
 /// A stream that copies are queued on.
-struct Lane {
+struct CopyStream {
     stream: Arc<Stream>,
     pinning: Pinning,
     /// Made for the first copy that needs it.
     relay: Option<Relay>,
 }
 
-impl Lane {
+impl CopyStream {
     /// # Safety
-    /// As for [`Mover::copy`].
+    /// As for [`Copier::copy`].
     unsafe fn copy(&mut self, to: Region, from: Region) -> Result<()> {
         // SAFETY: as the caller promises.
         unsafe {
@@ -53,7 +53,7 @@ impl Lane {
     /// Copies the pieces end to end by way of the relay, or returns `false` if they have no use for it.
     ///
     /// # Safety
-    /// As for [`Mover::copy`].
+    /// As for [`Copier::copy`].
     unsafe fn upload(&mut self, to: Region, pieces: impl Iterator<Item = Region> + Clone) -> Result<bool> {
         let pieces = pieces.filter(|piece| piece.len > 0);
         if !self.pinning.inputs || to.len == 0 {
@@ -92,35 +92,40 @@ impl Lane {
 }
 
 /// Copies that involve a GPU are queued, and are complete only after [`wait`](Self::wait).
-pub struct Mover {
+pub struct Copier {
     /// A GPU instance has its own, which orders all its copies with its kernels. A CPU instance has one for
     /// each device that requests have used.
-    lanes: Vec<Lane>,
+    streams: Vec<CopyStream>,
     is_on_gpu: bool,
     pinning: Pinning,
     is_pending: bool,
 }
 
-impl Mover {
+impl Copier {
     pub fn new(own: Option<Arc<Stream>>, pinning: Pinning) -> Self {
-        let lanes: Vec<_> = own.into_iter().map(|stream| Lane { stream, pinning, relay: None }).collect();
-        Self { is_on_gpu: !lanes.is_empty(), lanes, pinning, is_pending: false }
+        let streams: Vec<_> =
+            own.into_iter().map(|stream| CopyStream { stream, pinning, relay: None }).collect();
+        Self { is_on_gpu: !streams.is_empty(), streams, pinning, is_pending: false }
     }
 
-    /// Readies the instance's GPU, if it has one, for a run that [`wait`](Self::wait) must then see out.
+    /// Readies the session's GPU for a run that [`wait`](Self::wait) must then see out. A run on the CPU has no
+    /// order with copies from a GPU, so they are waited for.
     pub fn begin_run(&mut self) -> Result<()> {
-        self.is_pending |= self.is_on_gpu;
-        if self.is_on_gpu { self.lanes[0].stream.make_current() } else { Ok(()) }
+        if !self.is_on_gpu {
+            return self.wait();
+        }
+        self.is_pending = true;
+        self.streams[0].stream.make_current()
     }
 
-    fn lane(&mut self, device: usize) -> Result<&mut Lane> {
+    fn stream_for(&mut self, device: usize) -> Result<&mut CopyStream> {
         if let Some(index) =
-            self.lanes.iter().position(|lane| self.is_on_gpu || lane.stream.device() == device)
+            self.streams.iter().position(|own| self.is_on_gpu || own.stream.device() == device)
         {
-            return Ok(&mut self.lanes[index]);
+            return Ok(&mut self.streams[index]);
         }
         let stream = Stream::new(device)?.into();
-        Ok(self.lanes.push_mut(Lane { stream, pinning: self.pinning, relay: None }))
+        Ok(self.streams.push_mut(CopyStream { stream, pinning: self.pinning, relay: None }))
     }
 
     /// # Safety
@@ -134,7 +139,7 @@ impl Mover {
             (Place::Gpu(device), _) | (_, Place::Gpu(device)) => {
                 self.is_pending = true;
                 // SAFETY: as the caller promises.
-                unsafe { self.lane(device)?.copy(to, from)? };
+                unsafe { self.stream_for(device)?.copy(to, from)? };
             }
         }
         Ok(())
@@ -157,6 +162,24 @@ impl Mover {
         whole.map_or_else(|| unsafe { self.stage(pieces, place, staging) }, Ok)
     }
 
+    /// The pieces, end to end, once they have arrived on the host.
+    ///
+    /// # Safety
+    /// As for [`stage`](Self::stage), and neither the pieces nor `staging` change for `'a`.
+    pub unsafe fn read<'a>(
+        &mut self,
+        pieces: impl Iterator<Item = Region> + Clone,
+        staging: &mut Staging,
+    ) -> Result<&'a [u8]> {
+        let is_on_host = pieces.clone().all(|piece| piece.place == Place::Host);
+        // SAFETY: as the caller promises, and every byte has been written before the slice is made.
+        unsafe {
+            let region = self.gather(pieces, Place::Host, 1, staging);
+            let region = if is_on_host { region } else { self.wait().and(region) }?;
+            Ok(if region.len == 0 { &[] } else { std::slice::from_raw_parts(region.address, region.len) })
+        }
+    }
+
     /// Copies the pieces, end to end, into `staging` on `place`.
     ///
     /// # Safety
@@ -170,13 +193,13 @@ impl Mover {
         let len = pieces.clone().map(|piece| piece.len).sum();
         let staged = match place {
             Place::Host => staging.on_host(len)?,
-            Place::Gpu(device) => staging.on_gpu(&self.lane(device)?.stream, len)?,
+            Place::Gpu(device) => staging.on_gpu(&self.stream_for(device)?.stream, len)?,
         };
         if let Place::Gpu(device) = place {
             self.is_pending = true;
             // An HTTP body comes in many small pieces, and a call for each would take longer than its copy.
             // SAFETY: as the caller promises.
-            if unsafe { self.lane(device)?.upload(staged, pieces.clone())? } {
+            if unsafe { self.stream_for(device)?.upload(staged, pieces.clone())? } {
                 return Ok(staged);
             }
         }
@@ -192,7 +215,7 @@ impl Mover {
     /// Ends a batch that a panic has cut short, if there is one. Its responses have gone, so they get no more
     /// bytes.
     pub fn recover(&mut self) {
-        self.lanes.iter_mut().filter_map(|lane| lane.relay.as_mut()).for_each(Relay::abandon);
+        self.streams.iter_mut().filter_map(|own| own.relay.as_mut()).for_each(Relay::abandon);
         let _ = self.wait();
     }
 
@@ -202,7 +225,7 @@ impl Mover {
             return Ok(());
         }
         // Every stream is waited for, even after one has failed.
-        self.lanes.iter_mut().map(Lane::wait).reduce(Result::and).unwrap_or(Ok(()))
+        self.streams.iter_mut().map(CopyStream::wait).reduce(Result::and).unwrap_or(Ok(()))
     }
 }
 
@@ -223,7 +246,7 @@ impl Staging {
 
     /// For the end of a batch, when nothing uses the buffer.
     pub fn trim(&mut self) {
-        if !room::may_keep(self.host.capacity() * 8) {
+        if !host::may_keep(self.host.capacity() * 8) {
             self.host = Vec::new();
         }
     }
@@ -231,7 +254,7 @@ impl Staging {
     fn on_host(&mut self, len: usize) -> Result<Region> {
         if !Self::suits(self.host.capacity() * 8, len) {
             self.host = Vec::new();
-            self.host = room::with_capacity(len.div_ceil(8))?;
+            self.host = host::with_capacity(len.div_ceil(8))?;
         }
         Ok(Region { address: self.host.as_mut_ptr().cast(), len, place: Place::Host })
     }

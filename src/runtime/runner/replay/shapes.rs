@@ -13,12 +13,12 @@ const MOST_SHAPES: usize = 1024;
 /// A graph makes way for another once so many runs have not used it.
 const IDLE_RUNS: u64 = 1024;
 /// The most plain runs that a shape may need before its capture.
-const MOST_PATIENCE: u32 = 4096;
+const MOST_RUNS_BEFORE_CAPTURE: u32 = 4096;
 /// Another thread can spoil a capture, so one failure proves nothing.
 const MOST_FAILURES: u32 = 3;
 
 /// What follows from a capture that failed.
-pub enum Verdict {
+pub enum AfterFailure {
     TryAgain,
     NotTheseShapes,
     NotThisModel,
@@ -30,7 +30,7 @@ pub struct Key(Vec<(CString, Vec<usize>)>, Vec<CString>);
 
 impl Key {
     pub fn of(inputs: &[(&CStr, Value)], outputs: &[(&CStr, Destination)]) -> Self {
-        let inputs = inputs.iter().map(|(name, value)| ((*name).to_owned(), value.shape.clone()));
+        let inputs = inputs.iter().map(|(name, value)| ((*name).to_owned(), value.shape().to_vec()));
         Self(inputs.collect(), outputs.iter().map(|(name, _)| (*name).to_owned()).collect())
     }
 }
@@ -65,7 +65,7 @@ impl Replays {
     pub fn find(&mut self, key: &Key, inputs: &[(&CStr, Value)]) -> Option<&Replay> {
         self.runs += 1;
         let addresses = self.graphs.get(key)?.0.inputs.iter().map(|region| region.address);
-        if !addresses.eq(inputs.iter().map(|(_, value)| value.region.address)) {
+        if !addresses.eq(inputs.iter().map(|(_, value)| value.region().address)) {
             self.drop_graphs();
         }
         let (replay, last_run) = self.graphs.get_mut(key)?;
@@ -95,10 +95,10 @@ impl Replays {
     /// Captures cost time, and ORT keeps a little pinned memory from each. So they get rarer as graphs are
     /// lost.
     pub fn is_worth_capturing(&self, key: &Key) -> bool {
-        let patience = 2u32.saturating_pow(1 + self.losses / 4).min(MOST_PATIENCE);
-        let has_room = self.graphs.len() < MOST_GRAPHS || self.idlest().is_some();
-        let has_hope = self.failures.get(key).is_none_or(|&failures| failures < MOST_FAILURES);
-        has_room && has_hope && self.plain_runs.get(key).is_some_and(|&runs| runs >= patience)
+        let runs_needed = 2u32.saturating_pow(1 + self.losses / 4).min(MOST_RUNS_BEFORE_CAPTURE);
+        let has_slot = self.graphs.len() < MOST_GRAPHS || self.idlest().is_some();
+        let may_retry = self.failures.get(key).is_none_or(|&failures| failures < MOST_FAILURES);
+        has_slot && may_retry && self.plain_runs.get(key).is_some_and(|&runs| runs >= runs_needed)
     }
 
     pub fn insert(&mut self, key: Key, replay: Replay) {
@@ -111,13 +111,13 @@ impl Replays {
         self.graphs.insert(key, (replay, self.runs));
     }
 
-    pub fn note_failure(&mut self, key: Key) -> Verdict {
+    pub fn note_failure(&mut self, key: Key) -> AfterFailure {
         let failures = self.failures.entry(key).or_default();
         *failures += 1;
         match *failures {
-            ..MOST_FAILURES => Verdict::TryAgain,
-            _ if self.has_captured => Verdict::NotTheseShapes,
-            _ => Verdict::NotThisModel,
+            ..MOST_FAILURES => AfterFailure::TryAgain,
+            _ if self.has_captured => AfterFailure::NotTheseShapes,
+            _ => AfterFailure::NotThisModel,
         }
     }
 

@@ -1,8 +1,9 @@
 //! Keeps a load from finishing before its instances' threads have gone idle.
 //!
-//! An instance's thread reports its warm-up as done, and only then puts the instance back on its list. An unload in
-//! between reads that empty list, and crashes. Triton calls no backend code after the warm-up. But it loads each
-//! instance on a thread of its own, and joins that, so a thread-local value can wait as the thread ends.
+//! In Triton 2.51, an instance's thread reports its warm-up as done, and only then puts the instance back on its
+//! list. An unload in between reads that empty list, and crashes. Triton calls no backend code after the warm-up.
+//! But it loads each instance on a thread of its own, and joins that, so a thread-local value can wait as the
+//! thread ends.
 
 use std::cell::Cell;
 use std::path::{Path, PathBuf};
@@ -22,7 +23,7 @@ thread_local! {
 }
 
 /// For the end of an instance's initialisation. The next thread that this one starts is the instance's.
-pub fn as_this_thread_ends() {
+pub fn wait_for_instance_thread() {
     static COUNT: AtomicU32 = AtomicU32::new(0);
     let name = format!("rustops-{:x}", COUNT.fetch_add(1, Relaxed) % (1 << 28));
     // A new thread inherits its name, and is then found by it.

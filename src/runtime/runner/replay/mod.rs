@@ -13,15 +13,17 @@ use tracing::{debug, warn};
 
 pub use self::host_copy::replace_host_copies;
 pub use self::shapes::Replays;
-use self::shapes::{Key, Replay, Verdict};
-use super::runner::run_options;
-use super::{Destination, Runner, Runtime, SHRINKAGE, SessionOptions, Value};
+use self::shapes::{AfterFailure, Key, Replay};
+use super::binding::run_options;
+use super::{Destination, Runner};
 use crate::Result;
 use crate::cuda::Graph;
 use crate::graph::onnx::Model;
 use crate::graph::{Signature, replay_obstacle};
 use crate::memory::Place;
+use crate::runtime::{Runtime, SHRINKAGE, SessionOptions, Value};
 use crate::tensor::DType;
+use crate::workarounds::ort::survives_graph_capture;
 
 /// Why the model gets no graphs, as far as that shows before it runs.
 pub fn obstacle(
@@ -35,8 +37,7 @@ pub fn obstacle(
     let shrinks = options.run_entries.iter().any(|(key, arenas)| key == SHRINKAGE && arenas.contains("gpu"));
     let has_own_graphs = gpu.cuda.get("enable_cuda_graph").is_some_and(|value| value != "0");
     let reasons = [
-        // Its fused Conv frees a bias of zeros at each change of shape.
-        (runtime.minor_version < 20, "ONNX Runtime is older than 1.20"),
+        (!survives_graph_capture(runtime.minor_version), "ONNX Runtime is older than 1.20"),
         (gpu.tensorrt.is_some(), "it uses TensorRT"),
         (tensors.any(|tensor| tensor.dtype == Some(DType::String)), "it has a tensor of strings"),
         (shrinks, "shrinking the GPU's arena would free their memory"),
@@ -70,7 +71,7 @@ impl Runner {
         outputs: &[(&CStr, Destination)],
     ) -> Result<Vec<Value>> {
         let is_on_gpu = || {
-            inputs.iter().all(|(_, value)| value.region.place != Place::Host)
+            inputs.iter().all(|(_, value)| value.region().place != Place::Host)
                 && outputs.iter().all(|(_, to)| matches!(to, Destination::Anywhere(Place::Gpu(_))))
         };
         let Some(replays) = self.replays.as_mut().filter(|_| is_on_gpu()) else {
@@ -79,6 +80,7 @@ impl Runner {
         let key = Key::of(inputs, outputs);
         if let Some(Replay { graph, outputs, .. }) = replays.find(&key, inputs) {
             let outputs = outputs.clone();
+            self.copier.begin_run()?;
             // SAFETY: the arena frees nothing, and as the caller promises, none of it is in use but the
             // weights.
             unsafe {
@@ -88,7 +90,7 @@ impl Runner {
         }
         let results = self.run(inputs, outputs)?;
         // Now, while each kernel has its plan for these shapes. The answer does not depend on the outcome.
-        let has_work = results.iter().any(|value| value.region.len > 0);
+        let has_work = results.iter().any(|value| value.region().len > 0);
         if has_work && self.replays.as_ref().is_some_and(|replays| replays.is_worth_capturing(&key)) {
             let captured = self.capture(inputs, outputs);
             self.note_capture(key, captured);
@@ -96,16 +98,25 @@ impl Runner {
         Ok(results)
     }
 
-    fn capture(&self, inputs: &[(&CStr, Value)], outputs: &[(&CStr, Destination)]) -> Result<Option<Replay>> {
-        let Some(gpu) = &self.session().options.gpu else { return Ok(None) };
+    fn capture(
+        &mut self,
+        inputs: &[(&CStr, Value)],
+        outputs: &[(&CStr, Destination)],
+    ) -> Result<Option<Replay>> {
+        let Some(stream) = self.session().options.gpu.as_ref().map(|gpu| gpu.stream.clone()) else {
+            return Ok(None);
+        };
         // No `Stopper` has these options, so a capture is never cut short.
         let options = run_options([("disable_synchronize_execution_providers", "1")])?;
         // SAFETY: ORT frees the pinned memory that its kernels copy from only in a run that it waits for.
-        let captured = unsafe { Graph::capture(&gpu.stream, || self.run_on_gpu(&options, inputs, outputs)) }?;
+        let captured = unsafe { Graph::capture(&stream, || self.binding.run(&options, inputs, outputs)) }?;
         Ok(captured.map(|(graph, values)| Replay {
             graph,
-            inputs: inputs.iter().map(|(_, value)| value.region).collect(),
-            outputs: values.into_iter().map(|value| (value.dtype, value.shape, value.region)).collect(),
+            inputs: inputs.iter().map(|(_, value)| value.region()).collect(),
+            outputs: values
+                .into_iter()
+                .map(|value| (value.dtype(), value.shape().to_vec(), value.region()))
+                .collect(),
         }))
     }
 
@@ -119,11 +130,11 @@ impl Runner {
                 replays.insert(key, replay);
             }
             Err(error) => match replays.note_failure(key) {
-                Verdict::TryAgain => {}
-                Verdict::NotTheseShapes => {
+                AfterFailure::TryAgain => {}
+                AfterFailure::NotTheseShapes => {
                     warn!("{}: runs some shapes without CUDA graphs: {error}", options.name)
                 }
-                Verdict::NotThisModel => {
+                AfterFailure::NotThisModel => {
                     return log_refusal(options, &format!("its runs cannot be captured: {error}"));
                 }
             },

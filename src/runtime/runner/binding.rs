@@ -1,4 +1,4 @@
-//! Runs a session on memory that the caller owns.
+//! The calls that run a session on memory that the caller owns.
 //!
 //! `ort`'s own binding copies borrowed inputs and needs `&mut` on the session, so this uses the C API.
 
@@ -7,58 +7,31 @@ use std::sync::Arc;
 
 use ort::{AsPointer, sys};
 
-use super::api::{Owned, call, get, host_memory};
-use super::replay::Replays;
-use super::{Session, Value};
+use super::Destination;
 use crate::error::c_text;
 use crate::memory::{Place, Region};
+use crate::runtime::api::{Owned, call, get, host_memory};
+use crate::runtime::{Session, Value};
 use crate::tensor::DType;
 use crate::{Error, Result};
 
-/// Where a run puts an output.
-pub enum Destination<'a> {
-    /// New memory, on the host or on the session's GPU.
-    Anywhere(Place),
-    /// A value of exactly the output's shape.
-    Into(&'a Value),
-}
+pub type RunOptions = Owned<sys::OrtRunOptions>;
 
-/// Ends a runner's run from another thread, before its next node.
-pub struct Stopper(Arc<Owned<sys::OrtRunOptions>>);
-
-impl Stopper {
-    /// Every run fails until [`resume`](Self::resume).
-    pub fn stop(&self) {
-        // SAFETY: the options are live, and ORT lets this flag change during a run.
-        let _ = unsafe { call!(RunOptionsSetTerminate(self.0.get())) };
-    }
-
-    pub fn resume(&self) {
-        // SAFETY: as above.
-        let _ = unsafe { call!(RunOptionsUnsetTerminate(self.0.get())) };
-    }
-}
-
-/// One thread's way into a session.
-pub struct Runner {
-    binding: Owned<sys::OrtIoBinding>,
-    options: Arc<Owned<sys::OrtRunOptions>>,
+pub struct Binding {
+    raw: Owned<sys::OrtIoBinding>,
     host: Owned<sys::OrtMemoryInfo>,
     gpu: Option<Owned<sys::OrtMemoryInfo>>,
-    pub(super) replays: Option<Replays>,
     // Dropped last.
     session: Arc<Session>,
 }
 
-impl Runner {
+impl Binding {
     pub fn new(session: Arc<Session>) -> Result<Self> {
         let api = ort::api();
         // SAFETY: each new object is ours.
         unsafe {
-            let binding =
+            let raw =
                 Owned::new(get!(CreateIoBinding(session.inner.ptr().cast_mut()))?, api.ReleaseIoBinding)?;
-            let entries = session.options.run_entries.iter().map(|(key, value)| (&**key, &**value));
-            let options = run_options(entries)?.into();
             let mut gpu = None;
             if let Place::Gpu(device) = session.options.place() {
                 let (arena, default) =
@@ -66,17 +39,12 @@ impl Runner {
                 let memory = get!(CreateMemoryInfo(c"Cuda".as_ptr(), arena, device as i32, default))?;
                 gpu = Some(Owned::new(memory, api.ReleaseMemoryInfo)?);
             }
-            let replays = session.options.cuda_graphs.then(Replays::default);
-            Ok(Self { binding, options, host: host_memory()?, gpu, replays, session })
+            Ok(Self { raw, host: host_memory()?, gpu, session })
         }
     }
 
     pub fn session(&self) -> &Session {
         &self.session
-    }
-
-    pub fn stopper(&self) -> Stopper {
-        Stopper(self.options.clone())
     }
 
     fn memory(&self, place: Place) -> Result<&Owned<sys::OrtMemoryInfo>> {
@@ -87,62 +55,56 @@ impl Runner {
         }
     }
 
-    /// A numeric tensor over `region`, which lies on the host or on the session's GPU.
-    ///
     /// # Safety
-    /// The region is aligned to the element, and stays valid until the runs that use the value have finished.
+    /// As for [`Runner::borrow`](super::Runner::borrow).
     pub unsafe fn borrow(&self, dtype: DType, shape: Vec<usize>, region: Region) -> Result<Value> {
         // SAFETY: as the caller promises.
         unsafe { Value::borrow(self.memory(region.place)?, dtype, shape, region) }
     }
 
     /// Returns the outputs in the order asked for.
-    pub fn run(&mut self, inputs: &[(&CStr, Value)], outputs: &[(&CStr, Destination)]) -> Result<Vec<Value>> {
-        let Some(gpu) = &self.session.options.gpu else { return self.run_on_host(inputs, outputs) };
-        if gpu.stream.is_capturable() {
-            // With no node on the GPU, ORT copies inputs on the default stream, which does not wait for this
-            // one.
-            gpu.stream.synchronize()?;
-        }
-        let shapes = self.replays.as_mut().map(|replays| replays.before_plain_run(inputs, outputs));
-        let results = self.run_on_gpu(&self.options, inputs, outputs)?;
-        if let Some((replays, shapes)) = self.replays.as_mut().zip(shapes) {
-            replays.after_plain_run(shapes);
-        }
-        Ok(results)
-    }
-
-    pub(super) fn run_on_gpu(
-        &self,
-        options: &Owned<sys::OrtRunOptions>,
+    pub fn run(
+        &mut self,
+        options: &RunOptions,
         inputs: &[(&CStr, Value)],
         outputs: &[(&CStr, Destination)],
     ) -> Result<Vec<Value>> {
-        let binding = self.binding.get();
+        // The result would point into a value that ORT may free before it.
+        if outputs.iter().any(|(_, to)| matches!(to, Destination::Into(value) if !value.is_borrowed())) {
+            return Err(Error::internal("a run can write only into borrowed memory"));
+        }
+        if self.gpu.is_none() {
+            return self.run_on_host(options, inputs, outputs);
+        }
         // SAFETY: the binding is ours alone, and forgets the values before their borrow ends.
         unsafe {
             let results = self.run_bound(options, inputs, outputs);
-            (ort::api().ClearBoundInputs)(binding);
-            (ort::api().ClearBoundOutputs)(binding);
+            (ort::api().ClearBoundInputs)(self.raw.get());
+            (ort::api().ClearBoundOutputs)(self.raw.get());
             results
         }
     }
 
     /// A binding is needed only to say which device an output goes to, and doubles the cost of a small run.
-    fn run_on_host(&self, inputs: &[(&CStr, Value)], outputs: &[(&CStr, Destination)]) -> Result<Vec<Value>> {
+    fn run_on_host(
+        &self,
+        options: &RunOptions,
+        inputs: &[(&CStr, Value)],
+        outputs: &[(&CStr, Destination)],
+    ) -> Result<Vec<Value>> {
         let input_names: Vec<_> = inputs.iter().map(|(name, _)| name.as_ptr()).collect();
-        let values: Vec<_> = inputs.iter().map(|(_, value)| value.raw.get().cast_const()).collect();
+        let values: Vec<_> = inputs.iter().map(|(_, value)| value.raw().cast_const()).collect();
         let output_names: Vec<_> = outputs.iter().map(|(name, _)| name.as_ptr()).collect();
         let given = |(_, destination): &(&CStr, Destination)| match destination {
             Destination::Anywhere(_) => std::ptr::null_mut(),
-            Destination::Into(value) => value.raw.get(),
+            Destination::Into(value) => value.raw(),
         };
         let mut results: Vec<_> = outputs.iter().map(given).collect();
         // SAFETY: ORT allows concurrent runs of a session. It fills in the null results, which are then ours.
         unsafe {
             call!(Run(
                 self.session.inner.ptr().cast_mut(),
-                self.options.get(),
+                options.get(),
                 input_names.as_ptr(),
                 values.as_ptr(),
                 inputs.len(),
@@ -154,7 +116,9 @@ impl Runner {
                 Destination::Anywhere(_) => {
                     Value::adopt(Owned::new(raw, ort::api().ReleaseValue)?, Place::Host)
                 }
-                Destination::Into(value) => self.borrow(value.dtype, value.shape.clone(), value.region),
+                Destination::Into(value) => {
+                    self.borrow(value.dtype(), value.shape().to_vec(), value.region())
+                }
             };
             // Each result finds an owner before any error is returned.
             let owned: Vec<_> = results.into_iter().zip(outputs).map(own).collect();
@@ -166,15 +130,15 @@ impl Runner {
     /// The binding must be cleared afterwards.
     unsafe fn run_bound(
         &self,
-        options: &Owned<sys::OrtRunOptions>,
+        options: &RunOptions,
         inputs: &[(&CStr, Value)],
         outputs: &[(&CStr, Destination)],
     ) -> Result<Vec<Value>> {
-        let (binding, session) = (self.binding.get(), self.session.inner.ptr().cast_mut());
+        let (binding, session) = (self.raw.get(), self.session.inner.ptr().cast_mut());
         // SAFETY: ORT allows concurrent runs of a session. The list of results, and each of them, is ours.
         unsafe {
             for (name, value) in inputs {
-                call!(BindInput(binding, name.as_ptr(), value.raw.get()))?;
+                call!(BindInput(binding, name.as_ptr(), value.raw()))?;
             }
             let mut places = Vec::with_capacity(outputs.len());
             for (name, destination) in outputs {
@@ -184,8 +148,8 @@ impl Runner {
                         place
                     }
                     Destination::Into(value) => {
-                        call!(BindOutput(binding, name.as_ptr(), value.raw.get()))?;
-                        value.region.place
+                        call!(BindOutput(binding, name.as_ptr(), value.raw()))?;
+                        value.region().place
                     }
                 });
             }
@@ -201,9 +165,7 @@ impl Runner {
     }
 }
 
-pub(super) fn run_options<'a>(
-    entries: impl IntoIterator<Item = (&'a str, &'a str)>,
-) -> Result<Owned<sys::OrtRunOptions>> {
+pub fn run_options<'a>(entries: impl IntoIterator<Item = (&'a str, &'a str)>) -> Result<RunOptions> {
     // SAFETY: the new object is ours, and ORT copies the strings.
     unsafe {
         let options = Owned::new(get!(CreateRunOptions())?, ort::api().ReleaseRunOptions)?;

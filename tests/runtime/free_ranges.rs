@@ -1,14 +1,14 @@
 //! The arena's free list, against a map of every address.
 
 use proptest::prelude::*;
-use rustops::memory::gaps::Gaps;
+use rustops::memory::free_ranges::FreeRanges;
 
 const SIZE: usize = 400;
 
 proptest! {
     #[test]
     fn blocks_never_overlap_and_no_room_is_lost(steps in prop::collection::vec((any::<bool>(), 1..60usize), 0..200)) {
-        let (mut gaps, mut is_used, mut blocks) = (Gaps::default(), [false; SIZE], Vec::new());
+        let (mut gaps, mut is_used, mut blocks) = (FreeRanges::default(), [false; SIZE], Vec::new());
         gaps.give(0..SIZE);
         for (takes, number) in steps {
             if !takes && !blocks.is_empty() {

@@ -99,13 +99,13 @@ pub fn ran_short() -> bool {
 }
 
 /// Fails unless `bytes` more fit now. For memory that others allocate, and abort the process if they cannot.
-pub fn ensure_room(bytes: usize) -> Result<()> {
+pub fn ensure_free(bytes: usize) -> Result<()> {
     // This may use most of what runs leave.
     ensure(bytes, |spare| spare / 4)
 }
 
-/// As [`ensure_room`], but with some to spare.
-pub fn ensure_room_to_run(bytes: usize) -> Result<()> {
+/// As [`ensure_free`], but with some to spare.
+pub fn ensure_free_to_run(bytes: usize) -> Result<()> {
     ensure(bytes, |spare| spare)
 }
 
@@ -140,7 +140,7 @@ fn ensure(bytes: usize, to_leave: fn(usize) -> usize) -> Result<()> {
 /// An empty list with room for `count` values.
 pub fn with_capacity<T>(count: usize) -> Result<Vec<T>> {
     let bytes = count.saturating_mul(size_of::<T>());
-    ensure_room(bytes)?;
+    ensure_free(bytes)?;
     let mut values = Vec::new();
     values.try_reserve_exact(count).map(|()| values).map_err(|_| not_allocated(bytes))
 }
