@@ -342,4 +342,8 @@ fn a_gpu_session_binds_new_and_given_outputs() {
     assert_eq!(results[0].to_host().unwrap().values::<f32>(), input);
     runner.run(&inputs, &[(c"y", Destination::Into(&y))]).unwrap();
     assert_eq!(output, input);
+
+    // The result would outlive the memory that it points into.
+    let refused = runner.run(&inputs, &[(c"y", Destination::Into(&results[0]))]).err().unwrap();
+    assert!(refused.message.contains("only into borrowed memory"), "{refused}");
 }
