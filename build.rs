@@ -11,13 +11,13 @@ use std::path::PathBuf;
 use std::{env, fs};
 
 fn main() {
-    println!("cargo::rerun-if-changed=src/graph/onnx.proto");
+    println!("cargo::rerun-if-changed=src/graph/format/onnx.proto");
     #[cfg(feature = "server")]
     protobuf_codegen::Codegen::new()
         .pure()
         .customize(protobuf_codegen::Customize::default().tokio_bytes(true).lite_runtime(true))
-        .include("src/graph")
-        .input("src/graph/onnx.proto")
+        .include("src/graph/format")
+        .input("src/graph/format/onnx.proto")
         .cargo_out_dir("schema")
         .run_from_script();
 

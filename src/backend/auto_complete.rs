@@ -28,7 +28,7 @@ pub fn complete(
         let by_axes = match config.dynamic_batching {
             // The user has asked for batches, so names need not show them.
             Some(_) => fixed_axis(signature),
-            None => signature.batching_obstacle(),
+            None => signature.batching_obstacle().or_else(|| rows.stride_obstacle()),
         };
         match by_axes.or_else(|| rows.batching_obstacle()).or_else(|| listed_obstacle(config, signature)) {
             None => max_batch_size = default_batch,

@@ -49,7 +49,7 @@ impl ModelState {
                 // ORT works out a type that the file leaves out.
                 signature = state.cpu_session()?.signature.clone();
             }
-            let rows = Rows::follow(&file.with_small_tensors()?);
+            let rows = Rows::of(&file)?;
             let stacking = state.parameters.stacking;
             auto_complete::complete(&mut json, &state.config, &signature, &rows, default_batch, stacking)?;
             model.set_config(&json)?;

@@ -15,8 +15,9 @@ pub enum Batching {
 impl Batching {
     /// Also says why requests are not stacked.
     pub fn of(file: &OnnxFile, signature: &Signature) -> Result<(Self, Option<String>)> {
-        let rows = Rows::follow(&file.with_small_tensors()?);
-        let unbatched = signature.batching_obstacle().or_else(|| rows.batching_obstacle());
+        let rows = Rows::of(file)?;
+        let unbatched =
+            signature.batching_obstacle().or_else(|| rows.stride_obstacle().or(rows.batching_obstacle()));
         Ok(match (unbatched, rows.stacking_obstacle(|_| true)) {
             (reason @ Some(_), _) => (Self::Unbatched, reason),
             (None, reason @ Some(_)) => (Self::Singly, reason),

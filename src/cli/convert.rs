@@ -4,17 +4,13 @@ use std::io::Write;
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use protobuf::Message;
-use rustops::graph::{OnnxFile, inline_where_needed, repair, to_standard};
+use rustops::graph::nodes::qualified;
+use rustops::graph::{self, OnnxFile, to_standard};
 use rustops::{Result, ensure};
 use serde::Serialize;
 
-use super::graphs::{opset, qualified};
 use super::installation::RuntimeChoice;
 use super::output::{Format, Report, counted, table, unwritable, write_file};
-
-/// Protobuf's limit.
-const MOST_BYTES: u64 = i32::MAX as u64;
 
 /// Rewrites to standard ONNX each custom op that has an exact standard form, and lists the others.
 ///
@@ -48,29 +44,26 @@ struct Tally {
 }
 
 pub fn run(Arguments { model, out, format, runtime }: Arguments) -> Result<ExitCode> {
-    let mut file = OnnxFile::read(&model)?;
+    let file = OnnxFile::read(&model)?;
     ensure!(
         out.canonicalize().ok() != file.path.canonicalize().ok(),
         "{} is the model itself",
         out.display()
     );
-    file.read_external_data()?;
-    inline_where_needed(&mut file.model);
-    let repairs = repair(&mut file.model).map(|repair| repair.description).into_iter().collect();
-    let mut counts = to_standard(&mut file.model, &|_| true)?;
+    let (mut graph, repairs) = graph::open(file)?;
+    let repairs = repairs.rewrites.iter().map(|repair| repair.description).collect();
+    let mut counts = to_standard(&mut graph, &|_| true)?;
+    let file = OnnxFile::from(graph.write());
     for unknown in runtime.start()?.missing_ops(&file, &[])? {
         let reason = Some("rustops does not know it".to_owned());
         counts.insert((qualified(&unknown.domain, &unknown.name), reason), unknown.nodes);
     }
-    ensure!(
-        file.model.compute_size() <= MOST_BYTES,
-        "with its weights, the model is over ONNX's limit of 2 GB"
-    );
+    ensure!(file.fits_protobuf(), "with its weights, the model is over ONNX's limit of 2 GB");
     write_file(&out, |written| written.write_all(&file.to_bytes()?).map_err(unwritable(&out)))?;
 
     let tallies = counts.into_iter().map(|((op, reason), nodes)| Tally { op, nodes, reason });
     let (converted, left) = tallies.partition(|tally| tally.reason.is_none());
-    format.show(&Conversion { opset: opset(&file.model).unwrap_or_default(), repairs, converted, left })
+    format.show(&Conversion { opset: graph.opset(), repairs, converted, left })
 }
 
 impl Report for Conversion {

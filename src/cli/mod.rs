@@ -4,7 +4,6 @@ mod batching;
 mod compare;
 mod convert;
 mod engine;
-mod graphs;
 mod init;
 mod inputs;
 mod inspect;

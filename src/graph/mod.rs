@@ -1,42 +1,27 @@
-//! ONNX files: reading them, describing them, and rewriting them for ORT.
+//! A model's way to ORT: `format` reads it into one typed [`Graph`], `facts` says what is certain of each value,
+//! and [`prepare`] runs the passes, each of which rewrites a node through a [`Patch`].
 
-mod claim;
-mod external;
-mod file;
-mod fragment;
-mod functions;
-mod guards;
-mod limits;
-pub mod nodes;
-pub mod order;
+mod batching;
+pub mod facts;
+mod format;
+mod model;
+mod node;
 mod passes;
-mod row_stride;
-mod rows;
-mod signature;
-mod size;
-mod stand_ins;
+mod patch;
+mod prepare;
+mod queries;
 mod standard;
 mod static_shapes;
 pub mod tensorrt;
-mod types;
-mod validate;
-pub mod values;
-mod wire;
 
-pub use claim::{DOMAIN, claim, declaration_of};
-pub use external::ExternalFile;
-pub use file::{OnnxFile, parse};
-pub use guards::add_guards;
-pub use passes::{Optimized, Rewrite, Target, optimize, refuse_private_ops, repair};
-pub use rows::Rows;
-pub use schema::onnx;
-pub use signature::{Extent, Signature, Value};
-pub use stand_ins::{Lacks, inline_where_needed, replace_lacking};
+pub use batching::Rows;
+pub use format::{
+    Constant, Extent, ExternalFile, OnnxFile, Signature, Value, nodes, onnx, parse, validate, values,
+};
+pub use model::{BodyId, Declared, Graph, Id, NodeId};
+pub use node::{Attribute, DOMAIN, Node};
+pub use passes::{Declined, Report, Rewrite, Stage};
+pub use patch::Patch;
+pub use prepare::{Prepared, Settings, Target, open, prepare};
 pub use standard::to_standard;
 pub use static_shapes::{has_static_output_shapes, replay_obstacle};
-pub use validate::validate;
-
-mod schema {
-    #![allow(clippy::undocumented_unsafe_blocks)]
-    include!(concat!(env!("OUT_DIR"), "/schema/mod.rs"));
-}

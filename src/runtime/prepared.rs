@@ -1,5 +1,6 @@
-//! From a model file to the graph that ORT gets.
+//! Prepares a model for a session, and hands it to ORT.
 
+use std::collections::BTreeMap;
 use std::ffi::CString;
 use std::sync::OnceLock;
 
@@ -12,64 +13,56 @@ use super::api::call;
 use super::export::hook_is_safe;
 use super::{Runtime, SessionOptions, providers, tensorrt_graph};
 use crate::error::c_text;
-use crate::graph::nodes::{all_nodes, count_ops};
-use crate::graph::onnx::Model;
-use crate::graph::{self, ExternalFile, OnnxFile, Rewrite, Rows};
+use crate::graph::{self, ExternalFile, Graph, Id, OnnxFile, Prepared, Rewrite, Rows, Settings};
 use crate::memory::room;
 use crate::{Error, Result, ops};
 
 pub(super) const DISABLED_OPTIMIZERS: &str = "optimization.disable_specified_optimizers";
 
 /// A model as ORT will get it.
-pub struct Prepared {
+pub struct Loadable {
+    /// Without its weights.
     pub file: OnnxFile,
+    pub rows: Rows,
+    pub has_static_shapes: bool,
+    pub replay_obstacle: Option<String>,
     /// `None` if nothing was rewritten and no tensor is external. Then ORT reads the file itself.
     bytes: Option<Vec<u8>>,
     external: Vec<ExternalFile>,
+    /// Whether a node of ours has an input that is left out, before others.
+    skips_inputs: bool,
 }
 
-impl Prepared {
-    /// `needs_content` asks for the bytes of an unchanged model too.
-    pub fn new(
-        runtime: &Runtime,
-        mut file: OnnxFile,
-        options: &mut SessionOptions,
-        needs_content: bool,
-    ) -> Result<(Self, Rows)> {
-        graph::refuse_private_ops(&file.model)?;
-        let has_external_data = file.read_external_data()?;
-        file.ensure_room_to_load(options.rewrites())?;
-        let mut changed = has_external_data | graph::validate(&mut file.model)?;
-        changed |= graph::inline_where_needed(&mut file.model);
-        if let Some(Rewrite { description, .. }) = graph::repair(&mut file.model) {
+impl Loadable {
+    pub fn new(runtime: &Runtime, file: OnnxFile, options: &mut SessionOptions) -> Result<Self> {
+        let path = file.path.clone();
+        let Prepared { mut graph, rows, repairs, speed, has_external_data } =
+            prepare(runtime, file, options)?;
+        for Rewrite { description, .. } in &repairs.rewrites {
             info!("{}: repaired, so that {description}", options.name);
-            changed = true;
         }
-        let mut rows = Rows::follow(&file.model);
-        changed |= rows.drop_stale_sizes(&mut file.model);
-        let keeps_deform_conv = tensorrt_graph::standardize(&mut file.model, options)?;
-        changed |= graph::claim(&mut file.model)?;
-        if options.rewrites() {
-            changed |= rewrite(&mut file.model, options)?;
+        for Rewrite { description, nodes } in &speed.rewrites {
+            debug!("{}: {description}, at {} node(s)", options.name, nodes.len());
         }
-        changed |= graph::replace_lacking(&mut file.model, &|op, inputs, opset| {
-            !(keeps_deform_conv && op == "DeformConv") && runtime.lacks_kernel(op, inputs, opset)
-        })?;
-        changed |= graph::add_guards(&mut file.model, runtime.minor_version, options.target())?;
-        changed |= tensorrt_graph::finish(&mut file.model, options, runtime.minor_version)?;
-        if let Some(gpu) = &options.gpu {
-            check_cuda_kernels(&file, &options.name, gpu.stream.device())?;
+        if speed.keeps_layout {
+            options.session_entries.push((DISABLED_OPTIMIZERS.to_owned(), "NchwcTransformer".to_owned()));
         }
-        if !changed && !needs_content {
-            // ORT is about to read the weights again.
-            file.model.graph.mut_or_insert_default().initializer.iter_mut().for_each(|t| t.clear_raw_data());
-            return Ok((Self { file, bytes: None, external: Vec::new() }, rows));
-        }
+        // TensorRT's caches go by the content.
+        let needs_content = tensorrt_graph::finish(&mut graph, options, runtime.minor_version)?;
+        let is_as_stored =
+            !(needs_content || graph.is_changed() || has_external_data || path.as_os_str().is_empty());
+        let mut file = OnnxFile { path, model: graph.write() };
+        let (has_static_shapes, replay_obstacle) =
+            (graph::has_static_output_shapes(&graph), graph::replay_obstacle(&graph));
+        let skips_inputs =
+            graph.all_nodes().any(|node| node.domain == graph::DOMAIN && node.inputs.contains(&Id::ABSENT));
+        drop(graph);
         let is_large = has_external_data || !file.fits_protobuf();
         let external = if is_large { file.move_out_initializers() } else { Vec::new() };
-        let bytes = file.to_bytes()?;
-        room::ensure_room(bytes.len())?;
-        Ok((Self { bytes: Some(bytes), file, external }, rows))
+        let bytes = (!is_as_stored).then(|| file.to_bytes()).transpose()?;
+        file.drop_weights();
+        room::ensure_room(bytes.as_ref().map_or(0, Vec::len))?;
+        Ok(Self { file, rows, has_static_shapes, replay_obstacle, bytes, external, skips_inputs })
     }
 
     pub fn commit(&self, runtime: &Runtime, options: &SessionOptions) -> Result<ort::session::Session> {
@@ -79,14 +72,11 @@ impl Prepared {
                 .with_operator_library(library)
                 .map_err(|e| Error::from(e).within(library.display()))?;
         }
-        let nodes = all_nodes(&self.file.model);
-        let skips_inputs =
-            nodes.iter().any(|node| node.domain() == graph::DOMAIN && node.input.contains(&String::new()));
         let external = self.external.iter().map(|file| &file.contents[..]);
         let content: Vec<_> = self.bytes.as_deref().into_iter().chain(external).collect();
         // SAFETY: the builder's options are live, and the session will keep the stream.
         unsafe {
-            our_domain(runtime, skips_inputs)?.add_to(builder.ptr_mut())?;
+            our_domain(runtime, self.skips_inputs)?.add_to(builder.ptr_mut())?;
             providers::append(runtime, builder.ptr_mut(), options, &content)?;
         }
         match &self.bytes {
@@ -96,26 +86,29 @@ impl Prepared {
     }
 }
 
-/// Applies the passes for speed, and returns whether the model changed.
-fn rewrite(model: &mut Model, options: &mut SessionOptions) -> Result<bool> {
-    let (target, has_tf32) = options.passes()?;
-    let original = options.gpu.as_ref().map(|gpu| (model.clone(), gpu.stream.device()));
-    let optimized = graph::optimize(model, target, has_tf32);
-    // What loads must not depend on these passes.
-    if let Some((original, device)) = original.filter(|_| !optimized.rewrites.is_empty())
-        && let Err(error) = our_ops(model).into_iter().try_for_each(|(op, _)| ops::self_check(op, device))
-    {
-        warn!("{}: loads without rewriting, since {error}", options.name);
-        *model = original;
-        return Ok(false);
+/// Also checks the CUDA kernels that the graph needs.
+fn prepare(runtime: &Runtime, file: OnnxFile, options: &SessionOptions) -> Result<Prepared> {
+    let (speed_for, has_tf32) = options.passes()?;
+    let settings = Settings {
+        target: options.target(),
+        speed_for: options.rewrites().then_some(speed_for),
+        has_tf32,
+        standard_deform_conv: tensorrt_graph::wants_standard_deform_conv(options),
+        release: runtime.minor_version,
+        lacks_kernel: &|op, inputs, opset| runtime.lacks_kernel(op, inputs, opset),
+    };
+    let Some(gpu) = &options.gpu else { return graph::prepare(file, &settings) };
+    let prepared = graph::prepare(file.clone(), &settings)?;
+    let check = |prepared: &Prepared| check_cuda_kernels(&prepared.graph, &options.name, gpu.stream.device());
+    match check(&prepared) {
+        // What loads must not depend on the passes for speed.
+        Err(error) if !prepared.speed.rewrites.is_empty() => {
+            warn!("{}: loads without rewriting, since {error}", options.name);
+            let plain = graph::prepare(file, &Settings { speed_for: None, ..settings })?;
+            check(&plain).map(|()| plain)
+        }
+        checked => checked.map(|()| prepared),
     }
-    for Rewrite { description, nodes } in &optimized.rewrites {
-        debug!("{}: {description}, at {} node(s)", options.name, nodes.len());
-    }
-    if optimized.keeps_layout {
-        options.session_entries.push((DISABLED_OPTIMIZERS.to_owned(), "NchwcTransformer".to_owned()));
-    }
-    Ok(!optimized.rewrites.is_empty())
 }
 
 fn commit_from_memory(
@@ -156,17 +149,12 @@ fn our_domain(runtime: &Runtime, skips_inputs: bool) -> Result<&'static Domain> 
     domain.as_ref().map_err(Error::clone)
 }
 
-/// Each with its number of nodes.
-fn our_ops(model: &Model) -> Vec<(&'static ops::Declaration, usize)> {
-    let found = count_ops(model).into_iter().filter_map(|((domain, name), nodes)| {
-        let mut ours = ops::registry().chain(ops::private_registry());
-        Some((ours.find(|op| domain == graph::DOMAIN && op.name == name)?, nodes))
-    });
-    found.collect()
-}
-
-fn check_cuda_kernels(file: &OnnxFile, model: &str, device: usize) -> Result<()> {
-    for (op, nodes) in our_ops(&file.model) {
+fn check_cuda_kernels(graph: &Graph, model: &str, device: usize) -> Result<()> {
+    let mut counts = BTreeMap::new();
+    for op in graph.all_nodes().filter_map(|node| node.declaration()) {
+        counts.entry(op.name).or_insert((op, 0)).1 += 1;
+    }
+    for (op, nodes) in counts.into_values() {
         if !op.has_cuda() {
             warn!("{model}: {} has no CUDA kernel, so its {nodes} node(s) will run on the CPU", op.name);
         }

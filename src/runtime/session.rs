@@ -8,10 +8,10 @@ use parking_lot::RwLock;
 use tracing::{info, warn};
 
 use super::missing_ops::OpUse;
-use super::prepared::Prepared;
+use super::prepared::Loadable;
 use super::{Runtime, SessionOptions, replay, search_briefly};
 use crate::cuda::hold_off_captures;
-use crate::graph::{self, Extent, OnnxFile, Rows, Signature};
+use crate::graph::{Extent, OnnxFile, Rows, Signature};
 use crate::memory::room;
 use crate::tensor::DType;
 use crate::{Error, Result};
@@ -40,8 +40,8 @@ impl Session {
 
         options.op_libraries = open_op_libraries(runtime, &file, &options)?;
         let mut signature = Signature::of(&file.model);
-        let (model, rows) = Prepared::new(runtime, file, &mut options, uses_tensorrt)?;
-        let has_static_shapes = graph::has_static_output_shapes(&model.file.model);
+        let model = Loadable::new(runtime, file, &mut options)?;
+        let has_static_shapes = model.has_static_shapes;
         // Otherwise each run would reserve the first run's sizes, and then take its own as well.
         options.memory_pattern.get_or_insert(has_static_shapes);
         if let Some(gpu) = options.gpu.as_mut().filter(|_| !has_static_shapes) {
@@ -49,7 +49,7 @@ impl Session {
         }
         let mut obstacle = options
             .cuda_graphs
-            .then(|| replay::obstacle(runtime, &model.file.model, &signature, &options))
+            .then(|| replay::obstacle(runtime, &signature, &options).or(model.replay_obstacle.clone()))
             .flatten();
         options.cuda_graphs &= obstacle.is_none();
         let mut inner = model.commit(runtime, &options);
@@ -68,6 +68,7 @@ impl Session {
         obstacle.inspect(|reason| replay::log_refusal(&options, reason));
         HAS_LOADED.store(true, Ordering::Release);
 
+        let rows = model.rows.clone();
         drop(model);
         add_inferred_types(&mut signature, &inner);
         // Loading has freed several copies of the weights.

@@ -7,10 +7,8 @@ use tracing::{info, warn};
 use super::prepared::DISABLED_OPTIMIZERS;
 use super::{Gpu, ProviderOptions, SessionOptions};
 use crate::Result;
-use crate::graph::DOMAIN;
-use crate::graph::nodes::for_each_body;
-use crate::graph::onnx::Model;
 use crate::graph::tensorrt::{self, PROFILE_KEYS, Profiles};
+use crate::graph::{DOMAIN, Graph};
 use crate::ops::NO_TF32;
 
 /// A flag among TensorRT's options that is ours, and does not reach the provider.
@@ -23,45 +21,33 @@ const SWAPS_SHAPE_VALUES: RangeInclusive<u32> = 23..=29;
 /// does their work itself.
 const ADD_VALUES: &str = "MatMulAddFusion;SliceConcatToSpaceToDepthFusion;TransposeOptimizer";
 
-/// Comes before our nodes are claimed. Returns whether deformable convolutions are left to TensorRT.
-pub(super) fn standardize(model: &mut Model, options: &SessionOptions) -> Result<bool> {
+pub(super) fn wants_standard_deform_conv(options: &SessionOptions) -> bool {
     let flag = options.gpu.as_ref().and_then(|gpu| gpu.tensorrt.as_ref()?.get(STANDARD_DEFORM_CONV));
-    let is_wanted = flag.is_some_and(|flag| flag == "1");
-    if is_wanted {
-        tensorrt::use_standard_deform_conv(model).map_err(|error| error.within(STANDARD_DEFORM_CONV))?;
-    }
-    Ok(is_wanted)
+    flag.is_some_and(|flag| flag == "1")
 }
 
 /// Comes last. Returns whether the session is on TensorRT. `release` is ORT's minor version.
-pub(super) fn finish(model: &mut Model, options: &mut SessionOptions, release: u32) -> Result<bool> {
+pub(super) fn finish(graph: &mut Graph, options: &mut SessionOptions, release: u32) -> Result<bool> {
     let allows_tf32 = options.gpu.as_ref().is_some_and(Gpu::allows_tf32);
     let Some(Gpu { tensorrt: Some(provider), .. }) = &mut options.gpu else { return Ok(false) };
-    tensorrt::name_dimensions(model);
-    tensorrt::name_nodes(model)?;
     options.session_entries.push((DISABLED_OPTIMIZERS.to_owned(), ADD_VALUES.to_owned()));
     if !allows_tf32 {
-        for_each_body(model, &mut |graph| {
-            for node in graph.node.iter_mut().filter(|node| node.domain() == DOMAIN) {
-                *node = std::mem::take(node).with_int(NO_TF32, 1);
-            }
-            Ok(())
-        })?;
+        graph.mark(|node| node.domain == DOMAIN, NO_TF32, 1);
     }
-    extend_profiles(model, provider, &options.name, release)?;
+    extend_profiles(graph, provider, &options.name, release)?;
     Ok(true)
 }
 
 /// Adds to the user's `trt_profile` shapes those of the values at the cuts. `name` is the model's.
 pub fn extend_profiles(
-    model: &mut Model,
+    graph: &mut Graph,
     provider: &mut ProviderOptions,
     name: &str,
     release: u32,
 ) -> Result<()> {
     let lists = PROFILE_KEYS.map(|key| provider.get(key).map_or("", String::as_str));
     let Some(mut given) = Profiles::parse(lists) else { return Ok(()) };
-    let Some(mut carried) = tensorrt::carry_across_cuts(model, &given)? else { return Ok(()) };
+    let Some(mut carried) = tensorrt::carry_across_cuts(graph, &given)? else { return Ok(()) };
     // A user who names inner values may have given all that the cuts need.
     if let Some(gap) = carried.gap.as_ref().filter(|_| !carried.names_inner_values) {
         warn!(
@@ -79,7 +65,7 @@ pub fn extend_profiles(
             "{name}: engines are tuned for trt_profile_max_shapes, since a shape passes from one to another"
         );
         given.0.values_mut().flatten().for_each(|[_, usual, most]| usual.clone_from(most));
-        carried = tensorrt::carry_across_cuts(model, &given)?.unwrap_or(carried);
+        carried = tensorrt::carry_across_cuts(graph, &given)?.unwrap_or(carried);
     }
     // It takes a cached engine to be stale unless the profiles name that engine's inputs and nothing else.
     if provider.get("trt_engine_cache_enable").is_some_and(|flag| flag == "1") && carried.profiles != given {

@@ -2,7 +2,7 @@
 
 use rustops::graph::onnx::{Model, Node, ValueInfo};
 use rustops::graph::values::from_host;
-use rustops::graph::{Extent, claim, has_static_output_shapes};
+use rustops::graph::{Extent, Graph, Settings, Stage, Target, has_static_output_shapes};
 use rustops::ops;
 use rustops::tensor::{DType, HostTensor};
 
@@ -16,15 +16,22 @@ fn model(nodes: Vec<Node>) -> Model {
     model
 }
 
+fn claimed(nodes: Vec<Node>) -> Graph {
+    let mut graph = Graph::read(model(nodes)).unwrap();
+    Stage::Claim.run(&mut graph, &Settings::new(Target::Cpu));
+    graph
+}
+
 fn deform_conv() -> Node {
     Node::of("mmdeploy", "MMCVModulatedDeformConv2d", &["x", "x", "x", "weight", ""], &["y"])
-        .with_ints("stride", &[2, 2])
+        .with("stride", [2, 2])
 }
 
 #[test]
 fn claimed_nodes_get_the_shapes_that_tensorrt_needs() {
-    let mut model = model(vec![deform_conv()]);
-    assert!(claim(&mut model).unwrap());
+    let graph = claimed(vec![deform_conv()]);
+    assert!(graph.is_changed());
+    let model = graph.write();
     let (node, info) = (&model.graph.node[0], &model.graph.value_info[0]);
     assert_eq!((node.domain(), node.input.len(), model.opset_import[0].domain()), ("rustops", 4, "rustops"));
     let dims = vec![Extent::Named("batch".to_owned()), Extent::Fixed(6), Extent::Fixed(4), Extent::Unknown];
@@ -33,10 +40,8 @@ fn claimed_nodes_get_the_shapes_that_tensorrt_needs() {
 
 #[test]
 fn standard_ops_and_generic_names_in_other_domains_are_left_alone() {
-    let mut model = model(vec![Node::of("", "NonMaxSuppression", &["x", "x"], &["y"])]);
-    assert!(!claim(&mut model).unwrap());
-    model.graph.mut_or_insert_default().node[0] = Node::of("acme", "LayerNorm", &["x"], &["y"]);
-    claim(&mut model).unwrap();
+    assert!(!claimed(vec![Node::of("", "NonMaxSuppression", &["x", "x"], &["y"])]).is_changed());
+    let model = claimed(vec![Node::of("acme", "LayerNorm", &["x"], &["y"])]).write();
     assert_eq!(model.graph.node[0].domain(), "acme");
 }
 
@@ -47,8 +52,7 @@ fn an_op_of_either_openmmlab_domain_is_claimed_in_both() {
         for (domain, name) in
             DOMAINS.into_iter().flat_map(|domain| op.names().map(move |name| (domain, name)))
         {
-            let mut model = model(vec![Node::of(domain, name, &["x"], &["y"])]);
-            claim(&mut model).unwrap();
+            let model = claimed(vec![Node::of(domain, name, &["x"], &["y"])]).write();
             assert_ne!(model.graph.node[0].domain(), domain, "{name}");
         }
     }
@@ -65,12 +69,11 @@ fn shapes_are_static_unless_a_requests_values_can_reach_them() {
         (vec![node("Reshape", &["x", "t"], "y"), node("Abs", &["x"], "t")], false),
         (vec![node("ConstantOfShape", &["x"], "y")], false),
         (vec![node("NonZero", &["x"], "y")], false),
-        (vec![rotated.with_float("iou_threshold", 0.5).with_float("score_threshold", 0.1)], false),
+        (vec![rotated.with("iou_threshold", 0.5).with("score_threshold", 0.1)], false),
         (vec![Node::of("acme", "Relu", &["x"], &["y"])], false),
     ] {
-        let mut model = model(nodes);
-        claim(&mut model).unwrap();
-        let ops: Vec<_> = model.graph.node.iter().map(Node::op_type).collect();
-        assert_eq!(has_static_output_shapes(&model), is_static, "{ops:?}");
+        let graph = claimed(nodes);
+        let ops: Vec<_> = graph.nodes().map(|node| &node.op).collect();
+        assert_eq!(has_static_output_shapes(&graph), is_static, "{ops:?}");
     }
 }

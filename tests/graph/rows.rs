@@ -2,7 +2,7 @@
 
 use rustops::graph::onnx::{Model, Node, Opset, ValueInfo};
 use rustops::graph::values::from_host;
-use rustops::graph::{Extent, Rows, repair};
+use rustops::graph::{Extent, Graph, Rows, Settings, Stage, Target};
 use rustops::ops;
 use rustops::tensor::{DType, HostTensor};
 
@@ -38,12 +38,10 @@ fn senseless(rng: &mut fastrand::Rng, names: &[(&str, &str)]) -> Model {
         let mut node = Node::of(domain, op, &inputs, &[&*outputs[0], &outputs[1]][..rng.usize(..=2)]);
         for name in ATTRIBUTES.split_whitespace() {
             let len = rng.usize(..16);
-            node = if len < 4 { node.with_ints(name, &numbers(rng, len)) } else { node };
+            node = if len < 4 { node.with(name, numbers(rng, len)) } else { node };
         }
         values.extend(node.output.clone());
-        graph
-            .node
-            .push(node.with_text("equation", rng.choice(["ab,bc->ac", "...a,é->...", "aa->a"]).unwrap()));
+        graph.node.push(node.with("equation", rng.choice(["ab,bc->ac", "...a,é->...", "aa->a"]).unwrap()));
     }
     graph.output.push(ValueInfo::of(&values[values.len() - 1], DType::F32, None));
     model
@@ -56,9 +54,9 @@ fn every_graph_gets_a_verdict() {
         standard.clone().chain(standard).chain(ops::registry().map(|op| ("mmdeploy", op.name))).collect();
     let (mut rng, mut stacked) = (fastrand::Rng::with_seed(1), 0);
     for _ in 0..20_000 {
-        let mut model = senseless(&mut rng, &names);
-        repair(&mut model);
-        let rows = Rows::follow(&model);
+        let mut graph = Graph::read(senseless(&mut rng, &names)).unwrap();
+        Stage::Repair.run(&mut graph, &Settings::new(Target::Cpu));
+        let rows = Rows::follow_and_mend(&mut graph);
         if rows.stacking_obstacle(|_| true).is_none() {
             assert_eq!(rows.batching_obstacle(), None);
             stacked += 1;

@@ -1,5 +1,7 @@
 //! Loading does work in step with a graph's size, also where many nodes share one value.
 
+use std::alloc::{GlobalAlloc, Layout, System};
+use std::cell::Cell;
 use std::collections::HashSet;
 
 use protobuf::Message;
@@ -29,15 +31,12 @@ fn load(link: Link, links: usize) -> Model {
     graph.value_info = (1..links).map(|at| ValueInfo::of(&at.to_string(), DType::F32, None)).collect();
     graph.output.push(ValueInfo::of(&links.to_string(), DType::F32, None));
 
-    let mut model = graph::parse(&model.write_to_bytes().unwrap().into()).unwrap();
+    let model = graph::parse(&model.write_to_bytes().unwrap().into()).unwrap();
     Signature::of(&model);
-    graph::validate(&mut model).unwrap();
-    graph::Rows::follow(&model);
-    graph::claim(&mut model).unwrap();
-    graph::optimize(&mut model, graph::Target::Cpu, false);
-    graph::add_guards(&mut model, 19, graph::Target::Cpu).unwrap();
-    graph::has_static_output_shapes(&model);
-    model
+    let settings = graph::Settings { release: 19, ..graph::Settings::new(graph::Target::Cpu) };
+    let graph = graph::prepare(model.into(), &settings).unwrap().graph;
+    graph::has_static_output_shapes(&graph);
+    graph.write()
 }
 
 #[test]
@@ -59,10 +58,32 @@ fn folding_makes_only_so_many_copies_of_a_shared_weight() {
     assert!((1..1000).contains(&unfolded), "{unfolded}");
 }
 
-/// `cargo test --test graph scale -- --ignored --nocapture`
+/// Counts the bytes that each thread asks for. Unlike its time, they are the same in every run.
+struct Counting;
+
+thread_local! {
+    static ALLOCATED: Cell<usize> = const { Cell::new(0) };
+}
+
+// SAFETY: the system's allocator does the work.
+unsafe impl GlobalAlloc for Counting {
+    unsafe fn alloc(&self, layout: Layout) -> *mut u8 {
+        ALLOCATED.set(ALLOCATED.get() + layout.size());
+        // SAFETY: as the caller promises.
+        unsafe { System.alloc(layout) }
+    }
+
+    unsafe fn dealloc(&self, start: *mut u8, layout: Layout) {
+        // SAFETY: as the caller promises.
+        unsafe { System.dealloc(start, layout) }
+    }
+}
+
+#[global_allocator]
+static ALLOCATOR: Counting = Counting;
+
 #[test]
-#[ignore = "it only prints times"]
-fn times() {
+fn eight_times_the_nodes_allocate_about_eight_times_as_much() {
     let links: [(&str, Link); 6] = [
         ("our ops", |from, to| vec![Node::of("mmcv", "grid_sampler", &[from, "x"], &[to])]),
         ("domains", |from, to| vec![Node::of(to, "Op", &[from], &[to])]),
@@ -80,10 +101,11 @@ fn times() {
         }),
     ];
     for (name, link) in links {
-        for count in [10_000, 100_000] {
-            let start = std::time::Instant::now();
+        let [few, many] = [1000, 8000].map(|count| {
+            let before = ALLOCATED.get();
             load(link, count / link("0", "1").len());
-            println!("{count} nodes, {name}: {:.2?}", start.elapsed());
-        }
+            ALLOCATED.get() - before
+        });
+        assert!(many < 10 * few, "{name}: {few} and {many} bytes");
     }
 }

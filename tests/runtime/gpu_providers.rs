@@ -285,7 +285,7 @@ fn loading_checks_each_cuda_kernel_once_and_logs_ops_that_have_none() {
     assert!(launches() > 0);
     assert_eq!(launches(), 0);
 
-    let pool = Node::of("mmcv", "MMCVCornerPool", &["x"], &["y"]).with_int("mode", 0);
+    let pool = Node::of("mmcv", "MMCVCornerPool", &["x"], &["y"]).with("mode", 0);
     let (_, log) = logged(|| load(pool, &json!({"name": "m"})).unwrap());
     assert!(
         log.contains("m: MMCVCornerPool has no CUDA kernel, so its 1 node(s) will run on the CPU"),

@@ -162,8 +162,7 @@ fn walk(
 fn fused_away(layers: &Layers, whole: &Profile) -> BTreeMap<String, usize> {
     let mut counts = BTreeMap::<_, usize>::new();
     for node in layers.nodes() {
-        let own = rustops::ops::find(node.domain(), node.op_type());
-        let op = own.map_or(node.op_type(), |op| op.name);
+        let op = node.declaration().map_or(&*node.op, |op| op.name);
         // Rewriting renames each kind of convolution, so they are counted together.
         *counts.entry(if op.contains("Conv") { "Conv" } else { op }.to_owned()).or_default() += 1;
     }

@@ -3,17 +3,15 @@
 use std::path::Path;
 
 use rustops::Result;
-use rustops::graph::nodes::{all_nodes, count_ops};
-use rustops::graph::onnx::Node;
-use rustops::graph::{Extent, OnnxFile, Rewrite, Signature, Target, Value};
-use rustops::ops::{self, Attributes};
+use rustops::graph::nodes::{all_nodes, count_ops, qualified};
+use rustops::graph::{self, Declined, Extent, Graph, OnnxFile, Rewrite, Settings, Signature, Target, Value};
+use rustops::ops;
 use rustops::runtime::OpUse;
 use serde::Serialize;
 use serde_json::{Value as Json, json};
 
 use crate::cli::batching::Batching;
 use crate::cli::engine::{Device, Libraries};
-use crate::cli::graphs::{label, opset, qualified, repairs, rewrites};
 use crate::cli::output::{Report, counted, one_line, table};
 
 #[derive(Serialize)]
@@ -28,8 +26,9 @@ pub struct Findings {
     batching_obstacle: Option<String>,
     custom_ops: Vec<CustomOp>,
     missing_ops: Vec<String>,
-    repairs: Vec<Rewritten>,
-    rewrites: Vec<Rewritten>,
+    repairs: Vec<Rewrite>,
+    rewrites: Vec<Rewrite>,
+    declined: Vec<Declined>,
     /// What the rewrites are for.
     #[serde(skip)]
     place: &'static str,
@@ -52,12 +51,6 @@ struct CustomOp {
     op: String,
     nodes: usize,
     runs_on: &'static str,
-}
-
-#[derive(Serialize)]
-struct Rewritten {
-    description: &'static str,
-    nodes: Vec<String>,
 }
 
 pub fn inspect(path: &Path, device: Device, libraries: &Libraries) -> Result<Findings> {
@@ -89,8 +82,8 @@ pub fn inspect(path: &Path, device: Device, libraries: &Libraries) -> Result<Fin
         };
         Some(CustomOp { op: qualified(domain, name), nodes, runs_on })
     });
-    let nodes = all_nodes(&file.model);
-    let mut faults: Vec<_> = nodes.iter().filter_map(|node| attribute_fault(node)).collect();
+    let mut faults =
+        Graph::read(file.model.clone()).map(|graph| attribute_faults(&graph)).unwrap_or_default();
     if faults.is_empty() && missing.is_empty() {
         faults.extend(loaded.err().map(|error| error.message));
     }
@@ -99,9 +92,11 @@ pub fn inspect(path: &Path, device: Device, libraries: &Libraries) -> Result<Fin
         Device::Cuda => (Target::Cuda, "CUDA"),
         Device::Tensorrt => (Target::TensorRt, "TensorRT"),
     };
+    let prepared = graph::prepare(file.clone(), &Settings::new(target));
+    let (repairs, speed) = prepared.map(|own| (own.repairs, own.speed)).unwrap_or_default();
     Ok(Findings {
-        opset: opset(&file.model),
-        nodes: nodes.len(),
+        opset: Some(file.model.opset()).filter(|&opset| opset > 0),
+        nodes: all_nodes(&file.model).len(),
         inputs: signature.required_inputs().map(Port::of).collect(),
         outputs: signature.outputs.iter().map(Port::of).collect(),
         can_batch: batching == Batching::Stacked,
@@ -110,24 +105,20 @@ pub fn inspect(path: &Path, device: Device, libraries: &Libraries) -> Result<Fin
         custom_ops: custom_ops.collect(),
         missing_ops: missing.iter().map(|op| qualified(&op.domain, &op.name)).collect(),
         faults,
-        repairs: repairs(&file).into_iter().map(Rewritten::of).collect(),
-        rewrites: rewrites(file.clone(), target).into_iter().map(Rewritten::of).collect(),
+        repairs: repairs.rewrites,
+        rewrites: speed.rewrites,
+        declined: speed.declined,
         place,
     })
 }
 
 /// Loading stops at the first such node. This finds them all.
-fn attribute_fault(node: &Node) -> Option<String> {
-    let op = ops::find(node.domain(), node.op_type())?;
-    let is_complete = node.attribute.iter().all(|attribute| !attribute.has_ref_attr_name());
-    let error = (op.build)(&Attributes(&|name| node.get(name))).err().filter(|_| is_complete)?;
-    Some(format!("{} node '{}': {error}", node.op_type(), label(node)))
-}
-
-impl Rewritten {
-    fn of(Rewrite { description, nodes }: Rewrite) -> Self {
-        Self { description, nodes }
-    }
+fn attribute_faults(graph: &Graph) -> Vec<String> {
+    let fault = |node: &graph::Node| {
+        let error = node.parse(node.declaration()?.build).err()?;
+        Some(format!("{}: {error}", graph.describe(node)))
+    };
+    graph.all_nodes().filter_map(fault).collect()
 }
 
 impl Port {
@@ -158,10 +149,14 @@ impl Report for Findings {
         table("Outputs", self.outputs.iter().map(Port::cells));
         let row = |op: &CustomOp| [op.op.clone(), counted(op.nodes, "node"), op.runs_on.to_owned()];
         table("Custom ops", self.custom_ops.iter().map(row));
-        let row =
-            |rewrite: &Rewritten| [counted(rewrite.nodes.len(), "node"), rewrite.description.to_owned()];
+        let row = |rewrite: &Rewrite| [counted(rewrite.nodes.len(), "node"), rewrite.description.to_owned()];
         table("Repairs", self.repairs.iter().map(row));
         table(&format!("Rewrites for speed on {}", self.place), self.rewrites.iter().map(row));
+        let row = |left: &Declined| {
+            let example = format!("such as '{}'", left.nodes[0]);
+            [counted(left.nodes.len(), "node"), example, format!("{}: {}", left.description, left.reason)]
+        };
+        table("Rewrites that do not apply", self.declined.iter().map(row));
         match &self.batching_obstacle {
             None => println!("It can batch."),
             Some(reason) if self.batching == Batching::Singly => {

@@ -1,18 +1,16 @@
 //! Moves standard convolutions to our kernels.
 
-use std::collections::HashMap;
-
 use fearless_simd::Level;
 
-use super::Editor;
+use super::Context;
+use super::folding::is_deformable;
 use super::workload::share_of;
 use crate::cpu::simd::lanes;
-use crate::graph::DOMAIN;
-use crate::graph::onnx::Node;
-use crate::graph::values::{is_whole, shape_of};
-use crate::ops::Attributes;
+use crate::graph::{Graph, Node, Patch};
 use crate::ops::conv::{pack_transposed_weight, pack_weight};
 use crate::tensor::{DType, HostTensor};
+
+pub const IRREGULAR: &str = "it needs two dimensions, a constant weight and no auto_pad";
 
 pub const CONV: &str = "PackedConv";
 pub const UP_CONV: &str = "PackedUpConv";
@@ -35,42 +33,54 @@ pub enum Scope {
 }
 
 impl Scope {
-    pub fn choose(editor: &Editor, level: Level) -> Self {
-        if !is_level_with_ort(level) {
-            return Self::None;
-        }
-        let convolutions = || editor.nodes().filter(|node| node.is("Conv"));
+    fn choose(graph: &Graph) -> Self {
         // ORT blocks only 2-D convolutions.
         let is_2d = |node: &&Node| {
-            node.input.get(1).and_then(|name| editor.constant_tensor(name)).is_none_or(|w| w.dims.len() == 4)
+            node.input(1).and_then(|own| graph.constant(own)).is_none_or(|own| own.dims().len() == 4)
         };
-        let has_deformable = editor.nodes().any(super::folding::is_deformable);
-        if convolutions().filter(is_2d).any(|node| cpu_weight_shape(editor, node).is_none()) {
+        let mut convolutions = graph.nodes().filter(|node| node.is("Conv")).filter(is_2d);
+        if !is_level_with_ort(Level::new()) {
+            Self::None
+        } else if convolutions.any(|node| cpu_weight_shape(graph, node).is_none()) {
             Self::VeryWideOnly
-        } else if has_deformable || share_of(editor, |node| suits_winograd(editor, node, WIDE)) >= LEAST_SHARE
+        } else if graph.nodes().any(is_deformable)
+            || share_of(graph, |node| suits_winograd(graph, node, WIDE)) >= LEAST_SHARE
         {
             Self::All
         } else {
             Self::None
         }
     }
+}
 
-    pub fn adopt(self, editor: &mut Editor, index: usize) -> Option<()> {
-        let node = editor.node(index).filter(|node| node.is("Conv"))?;
-        let [outputs, ..] = cpu_weight_shape(editor, node)?;
-        let is_wanted =
-            self == Self::All || (self == Self::VeryWideOnly && suits_winograd(editor, node, VERY_WIDE));
-        let mut node = is_wanted.then(|| node.clone())?;
-        node.attribute.retain(|attribute| matches!(attribute.name(), "strides" | "pads" | "dilations"));
-        replace(editor, index, node, CONV, outputs)
-    }
+const NO_GAIN: &str = "in this graph, on this CPU, ONNX Runtime's is as fast";
 
-    pub fn adopt_transposed(self, editor: &mut Editor, index: usize) -> Option<()> {
-        let node = editor.node(index).filter(|node| node.is("ConvTranspose") && self != Self::None)?;
-        let outputs = doubled_channels(node, cpu_weight_shape(editor, node)?)?;
-        let node = Node { attribute: Vec::new(), ..node.clone() };
-        replace(editor, index, node, UP_CONV, outputs)
-    }
+pub fn adopt(patch: &Patch, context: &Context) -> Option<()> {
+    let scope = *context.cpu_scope.get_or_init(|| Scope::choose(patch));
+    let node = Some(patch.node).filter(|node| node.is("Conv"))?;
+    patch.expect(weight_shape(patch, node), IRREGULAR)?;
+    let [outputs, ..] = patch.expect(cpu_weight_shape(patch, node), "it has groups, or is not f32")?;
+    patch.require(
+        scope == Scope::All || (scope == Scope::VeryWideOnly && suits_winograd(patch, node, VERY_WIDE)),
+        NO_GAIN,
+    )?;
+    finish_with_bias(
+        patch,
+        Node::ours(CONV, &node.inputs).with_those_of(node, &["strides", "pads", "dilations"]),
+        outputs,
+    )
+}
+
+pub fn adopt_transposed(patch: &Patch, context: &Context) -> Option<()> {
+    let node = Some(patch.node).filter(|node| node.is("ConvTranspose"))?;
+    patch.require(context.cpu_scope.get() != Some(&Scope::None), NO_GAIN)?;
+    let outputs = doubled_channels(patch, patch.expect(cpu_weight_shape(patch, node), IRREGULAR)?)?;
+    finish_with_bias(patch, Node::ours(UP_CONV, &node.inputs), outputs)
+}
+
+/// Whether it is a convolution of ours that is not deformable.
+pub fn is_plain(node: &Node) -> bool {
+    node.is_ours(CONV) || node.is_ours(UP_CONV)
 }
 
 /// Whether our vectors are as wide as ORT's. It uses AVX-512 on Skylake, which our SIMD library leaves to AVX2.
@@ -83,75 +93,59 @@ fn is_level_with_ort(level: Level) -> bool {
 }
 
 fn is_all(node: &Node, attribute: &str, value: i64) -> bool {
-    let values = Attributes(&|name| node.get(name)).ints(attribute);
-    values.is_ok_and(|values| values.iter().flatten().all(|&own| own == value))
+    node.parse(|own| own.ints(attribute)).is_ok_and(|values| values.iter().flatten().all(|&own| own == value))
 }
 
 /// The output channels of a ConvTranspose whose 2x2 kernel and stride make four pointwise convolutions.
-pub fn doubled_channels(node: &Node, weight: [usize; 4]) -> Option<usize> {
-    let [_, outputs, 2, 2] = weight else { return None };
-    let is_plain = node.get("strides").is_some()
-        && node.get("output_shape").is_none()
+pub fn doubled_channels(patch: &Patch, [_, outputs, kernel @ ..]: [usize; 4]) -> Option<usize> {
+    let node = patch.node;
+    let is_plain = kernel == [2, 2]
+        && node.has("strides")
+        && !node.has("output_shape")
         && [("strides", 2), ("dilations", 1), ("pads", 0), ("output_padding", 0), ("group", 1)]
             .iter()
             .all(|&(name, value)| is_all(node, name, value));
-    is_plain.then_some(outputs)
+    patch.require(is_plain, "it needs a 2x2 kernel, stride 2, one group and no padding").map(|()| outputs)
 }
 
 /// The weight's shape, if the convolution is one that our CPU kernels can run.
-fn cpu_weight_shape(editor: &Editor, node: &Node) -> Option<[usize; 4]> {
-    let is_f32 = editor.constant_tensor(node.input.get(1)?)?.data_type() == DType::F32 as i32;
-    weight_shape(editor, node).filter(|_| is_f32 && is_all(node, "group", 1))
+fn cpu_weight_shape(graph: &Graph, node: &Node) -> Option<[usize; 4]> {
+    weight_shape(graph, node)
+        .filter(|_| graph[node.inputs[1]].dtype == Some(DType::F32) && is_all(node, "group", 1))
 }
 
 /// The shape of a sound, constant weight, if the convolution has two axes and padding of its own.
-pub fn weight_shape(editor: &Editor, node: &Node) -> Option<[usize; 4]> {
-    let weight = editor.constant_tensor(node.input.get(1)?)?;
-    let shape: [usize; 4] = shape_of(weight)?.try_into().ok()?;
-    let attributes = Attributes(&|name| node.get(name));
-    let kernel = attributes.sizes("kernel_shape", 1).ok()?;
+pub fn weight_shape(graph: &Graph, node: &Node) -> Option<[usize; 4]> {
+    let shape: [usize; 4] = graph.constant(node.input(0).and(node.input(1))?)?.shape()?;
+    let kernel = [shape[2], shape[3]].map(|side| side as i64);
     let is_supported = !shape.contains(&0)
-        && is_whole(weight)
-        && node.output.len() == 1
-        && node.input.len() <= 3
-        && !node.input[0].is_empty()
-        && attributes.text("auto_pad", Some("NOTSET")).ok()? == "NOTSET"
-        && kernel.is_none_or(|kernel| kernel == shape[2..]);
+        && (node.outputs.len() == 1 && node.inputs.len() <= 3)
+        && node.text("auto_pad", "NOTSET")? == "NOTSET"
+        && node.array("kernel_shape", kernel)? == kernel;
     is_supported.then_some(shape)
 }
 
-fn suits_winograd(editor: &Editor, node: &Node, channels: usize) -> bool {
-    let is_wide = matches!(cpu_weight_shape(editor, node), Some([outputs, inputs, 3, 3]) if outputs.min(inputs) >= channels);
+fn suits_winograd(graph: &Graph, node: &Node, channels: usize) -> bool {
+    let is_wide = matches!(cpu_weight_shape(graph, node), Some([outputs, inputs, 3, 3]) if outputs.min(inputs) >= channels);
     is_wide && is_all(node, "strides", 1) && is_all(node, "dilations", 1)
 }
 
-/// Makes the node one of ours, with a bias.
-pub fn replace(editor: &mut Editor, index: usize, mut node: Node, op: &str, outputs: usize) -> Option<()> {
-    editor.spend(outputs)?;
-    node.input.retain(|input| !input.is_empty());
-    if node.input.len() == 2 {
-        let dtype = DType::from_onnx(editor.constant_tensor(&node.input[1])?.data_type())?;
-        node.input.push(editor.add_constant(&HostTensor::filled(dtype, &[outputs], 0)));
+/// Our convolutions always have one.
+pub fn finish_with_bias(patch: &Patch, mut ours: Node, outputs: usize) -> Option<()> {
+    if let [_, weight] = ours.inputs[..] {
+        patch.spend(outputs)?;
+        ours.inputs.push(patch.tensor(&HostTensor::filled(patch[weight].dtype?, &[outputs], 0)));
     }
-    node.set_domain(DOMAIN.to_owned());
-    node.set_op_type(op.to_owned());
-    editor.put(index, node);
-    Some(())
+    patch.finish(ours)
 }
 
 /// Comes last, since the other passes read weights as ONNX lays them out.
-///
-/// `packed` has the new name of each weight for plain and for transposed convolutions, so that it stays shared.
-pub fn pack(editor: &mut Editor, index: usize, packed: &mut HashMap<(String, bool), String>) -> Option<()> {
-    let mut node = editor.node(index).filter(|node| node.is_ours(CONV) || node.is_ours(UP_CONV))?.clone();
-    let key = (editor.original(node.input.get(1)?).to_owned(), node.is_ours(UP_CONV));
-    if !packed.contains_key(&key) {
-        let weight = packed_weight(&editor.floats(&node.input[1], usize::MAX)?, key.1)?;
-        packed.insert(key.clone(), editor.add_constant(&weight));
-    }
-    node.input[1] = packed[&key].clone();
-    editor.put(index, node);
-    Some(())
+pub fn pack(patch: &Patch, _: &Context) -> Option<()> {
+    let mut node = is_plain(patch.node).then(|| patch.node.clone())?;
+    let (weight, is_transposed) = (node.inputs[1], node.is_ours(UP_CONV));
+    let make = || Some(patch.tensor(&packed_weight(&patch.floats(weight, usize::MAX)?, is_transposed)?));
+    node.inputs[1] = patch.shared((weight, "packed", is_transposed.into()), make)?;
+    patch.finish(node)
 }
 
 fn packed_weight(weight: &HostTensor, is_transposed: bool) -> Option<HostTensor> {

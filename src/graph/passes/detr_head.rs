@@ -3,90 +3,67 @@
 //! It picks each picture's best boxes from all pictures' boxes, laid end to end, at `query + picture * max_per_img`.
 //! But a picture has `num_queries` boxes, so every picture after the first gets another's.
 
-use super::Editor;
-use super::integers::{constant_ints, evaluate, int_attribute};
-use crate::graph::fragment::Fragment;
-use crate::graph::onnx::Node;
+use super::Context;
+use crate::graph::{Graph, Id, Node, Patch};
 use crate::tensor::DType;
 
-const KEEPS_VALUES: &[&str] = &["Cast", "Expand", "Flatten", "Identity", "Reshape", "Unsqueeze"];
+const KEEPS_VALUES: &str = "Cast Expand Flatten Identity Reshape Unsqueeze";
 /// From a score's place to its query. PyTorch's floor division subtracts 1 from a negative quotient.
-const DIVIDES: &[&str] = &["Cast", "Div", "Floor", "Identity", "Sub"];
+const DIVIDES: &str = "Cast Div Floor Identity Sub";
 
-pub fn repair(editor: &mut Editor, index: usize) -> Option<()> {
-    let gather =
-        editor.node(index).filter(|node| node.is("Gather") && int_attribute(node, "axis", 0) == Some(0))?;
-    let [table, rows] = &gather.input[..] else { return None };
-    made_by(editor, table, "Reshape", &["Cast"]).or(made_by(editor, table, "Flatten", &["Cast"]))?;
-    let flatten = made_by(editor, rows, "Reshape", &["Cast"]);
-    let sum = made_by(editor, flatten.map_or(Some(rows), |node| node.input.first())?, "Add", &["Cast"])?;
-    let [first, second] = &sum.input[..] else { return None };
-    let is_mistaken = |&[queries, offsets]: &[&String; 2]| {
-        let best = made_by(editor, queries, "TopK", DIVIDES)
-            .filter(|node| matches!(int_attribute(node, "axis", -1), Some(1 | -1)));
-        let kept = best.and_then(|best| most_kept(editor, best.input.get(1)?, 6));
-        kept.is_some_and(|kept| steps_by(editor, offsets, kept).is_some())
+pub fn repair(patch: &Patch, _: &Context) -> Option<()> {
+    let gather = Some(patch.node).filter(|node| node.is("Gather") && node.int("axis", 0) == Some(0))?;
+    let [table, rows] = gather.inputs[..] else { return None };
+    patch.producer(patch.behind(table, "Cast")).filter(|node| node.is_among("Reshape Flatten"))?;
+    let flatten = patch.operands::<2>(patch.behind(rows, "Cast"), "Reshape");
+    let [first, second] =
+        patch.operands(patch.behind(flatten.map_or(rows, |[sum, _]| sum), "Cast"), "Add")?;
+    let is_mistaken = |&[queries, offsets]: &[Id; 2]| {
+        let best = patch.made_by(patch.behind(queries, DIVIDES), "TopK");
+        let count =
+            best.filter(|node| matches!(node.int("axis", -1), Some(1 | -1))).and_then(|node| node.input(1));
+        count
+            .into_iter()
+            .flat_map(|count| limits(patch, count, 6))
+            .any(|kept| steps_by(patch, offsets, kept).is_some())
     };
     let [queries, _] = [[first, second], [second, first]].into_iter().find(is_mistaken)?;
 
-    let mut fragment = Fragment::replacing(gather);
-    let [boxes, pictures] = [table, queries].map(|value| fragment.size_along(value, 0));
-    let stride = fragment.add("Div", &[&boxes, &pictures]);
-    let [zero, one] = [0i64, 1].map(|number| fragment.constant(&[], &[number]));
-    let pictures = fragment.add("Range", &[&zero, &pictures, &one]);
-    let starts = fragment.add("Mul", &[&pictures, &stride]);
-    let starts = fragment.reshape(&starts, &[-1, 1]);
-    let queries = fragment.push(Node::of("", "Cast", &[queries], &[]).with_int("to", DType::I64 as i64));
-    let mut rows = fragment.add("Add", &[&queries, &starts]);
-    if let Some(flatten) = flatten {
-        rows = fragment.add("Reshape", &[&rows, flatten.input.get(1)?]);
-    }
-    editor.replace(index, fragment.ending_in(Node { input: vec![table.clone(), rows], ..gather.clone() }));
-    Some(())
+    let [boxes, pictures] = [table, queries].map(|value| patch.size_along(value, 0));
+    let numbers = patch.op("Range", &[patch.scalar(0i64), pictures, patch.scalar(1i64)]);
+    let starts = patch.op("Mul", &[numbers, patch.op("Div", &[boxes, pictures])]);
+    let starts = patch.op("Reshape", &[starts, patch.list(&[-1, 1])]);
+    let rows = patch.op("Add", &[patch.cast(queries, DType::I64), starts]);
+    let rows = flatten.map_or(rows, |[_, sizes]| patch.op("Reshape", &[rows, sizes]));
+    patch.finish(Node { inputs: vec![table, rows], ..gather.clone() })
 }
 
-/// The node of type `op` that a value comes from, through any of `passed`.
-fn made_by<'a>(editor: &'a Editor, value: &str, op: &str, passed: &[&str]) -> Option<&'a Node> {
-    // Bounded, since a malformed graph may have a cycle.
-    let chain = std::iter::successors(editor.producer(value), |node| editor.producer(node.input.first()?));
-    chain.take(16).find(|node| !passed.iter().any(|op| node.is(op))).filter(|node| node.is(op))
-}
-
-/// `max_per_img`, from TopK's count. Exports for ORT take the smaller of it and the number of scores.
-fn most_kept(editor: &Editor, count: &str, depth: usize) -> Option<i64> {
-    evaluate(editor, count).or_else(|| {
-        let (node, depth) =
-            (editor.producer(count).filter(|node| node.is_standard())?, depth.checked_sub(1)?);
-        let sources = match node.op_type() {
-            "Cast" | "Identity" | "Reshape" | "Unsqueeze" => node.input.get(..1)?,
-            "Min" => node.input.get(..2)?,
-            "Where" => node.input.get(1..3)?,
-            _ => return None,
-        };
-        sources.iter().filter_map(|source| most_kept(editor, source, depth)).min()
-    })
+/// What may be `max_per_img`, from TopK's count. Exports for ORT take the smaller of it and the number of scores.
+fn limits(graph: &Graph, count: Id, depth: usize) -> Vec<i64> {
+    let sources = match graph.producer(count).filter(|_| depth > 0) {
+        Some(node) if node.is_among("Cast Identity Reshape Unsqueeze") => node.inputs.get(..1),
+        Some(node) if node.is("Min") => node.inputs.get(..2),
+        Some(node) if node.is("Where") => node.inputs.get(1..3),
+        _ => return Vec::from_iter(graph.int(count)),
+    };
+    sources.into_iter().flatten().flat_map(|&source| limits(graph, source, depth - 1)).collect()
 }
 
 /// Whether the value is each picture's number times `stride`. With a fixed batch, it may be folded into a constant.
-fn steps_by(editor: &Editor, value: &str, stride: i64) -> Option<()> {
-    if let Some(tensor) =
-        editor.constant_tensor(value).filter(|tensor| tensor.data_type() == DType::I64 as i32)
-    {
-        let &[2..=i64::MAX, width] = &tensor.dims[..] else { return None };
-        let (offsets, width) =
-            (editor.constant(value)?, usize::try_from(width).ok().filter(|&width| width > 0)?);
+fn steps_by(graph: &Graph, value: Id, stride: i64) -> Option<()> {
+    if let Some(tensor) = graph.constant(value).filter(|tensor| tensor.dtype() == Some(DType::I64)) {
+        let [(2..), width @ (1..)] = tensor.shape()? else { return None };
         let is_start =
             |(row, picture): (&[i64], i64)| row.iter().all(|&own| Some(own) == picture.checked_mul(stride));
-        return offsets.values::<i64>().chunks(width).zip(0..).all(is_start).then_some(());
+        return tensor.to_host()?.values::<i64>().chunks(width).zip(0..).all(is_start).then_some(());
     }
-    let [first, second] = &made_by(editor, value, "Mul", KEEPS_VALUES)?.input[..] else { return None };
-    let is_numbering = |value: &str| {
-        let range = made_by(editor, value, "Range", KEEPS_VALUES).map(|range| &range.input[..]);
-        let is_counted = |numbers: Vec<i64>| numbers.into_iter().zip(0..).all(|(own, place)| own == place);
-        matches!(range, Some([start, _, step]) if evaluate(editor, start) == Some(0) && evaluate(editor, step) == Some(1))
-            || constant_ints(editor, value).is_some_and(is_counted)
+    let [first, second] = graph.operands(graph.behind(value, KEEPS_VALUES), "Mul")?;
+    let is_numbering = |value: Id| match graph.operands(graph.behind(value, KEEPS_VALUES), "Range") {
+        Some([start, _, step]) => (graph.int(start), graph.int(step)) == (Some(0), Some(1)),
+        None => {
+            graph.ints(value).is_some_and(|numbers| numbers.into_iter().zip(0..).all(|(own, at)| own == at))
+        }
     };
-    let fits =
-        |[numbers, factor]: [&String; 2]| is_numbering(numbers) && evaluate(editor, factor) == Some(stride);
+    let fits = |[numbers, factor]: [Id; 2]| is_numbering(numbers) && graph.int(factor) == Some(stride);
     [[first, second], [second, first]].into_iter().any(fits).then_some(())
 }

@@ -3,53 +3,47 @@
 
 use std::ops::Range;
 
-use super::Editor;
-use super::folding::fusible;
-use super::integers::{evaluate, int_attribute, listed_ints, output_channels};
+use super::Context;
+use super::folding::{DEFORM_V2, fusible};
+use crate::graph::{Graph, Id, Patch};
 
-pub fn join(editor: &mut Editor, index: usize) -> Option<()> {
-    let (mut node, _) =
-        fusible(editor.node(index).filter(|node| node.is_ours("MMCVModulatedDeformConv2d"))?)?;
-    let sigmoid = editor.producer(&node.input[2]).filter(|node| node.is("Sigmoid"))?;
-    let (source, offsets) = joined_channels(editor, &node.input[1])?;
-    let (mask_source, logits) = channels(editor, sigmoid.input.first()?)?;
-    let total = output_channels(editor, source).filter(|total| total % 3 == 0)?;
+pub fn join(patch: &Patch, _: &Context) -> Option<()> {
+    let (mut node, _) = fusible(Some(patch.node).filter(|node| node.is_ours(DEFORM_V2))?)?;
+    let source = common_source(patch, node.inputs[1], node.inputs[2]);
+    node.inputs[1..3]
+        .fill(patch.expect(source, "they are not the first two thirds and the last of one map")?);
+    patch.finish(node.with("mask", "logits"))
+}
+
+fn common_source(graph: &Graph, offsets: Id, mask: Id) -> Option<Id> {
+    let (source, offsets) = joined_channels(graph, offsets)?;
+    let (mask_source, logits) = channels(graph, graph.before(mask, "Sigmoid")?)?;
+    let total = graph[source].size(1).filter(|total| total % 3 == 0)?;
     (mask_source == source && offsets == (0..total / 3 * 2) && logits == (offsets.end..total))
-        .then_some(())?;
-    node.input[1..3].fill(source.to_owned());
-    editor.put(index, node.with_text("mask", "logits"));
-    Some(())
+        .then_some(source)
 }
 
 /// As [`channels`], also through a Concat of neighbouring ranges.
-fn joined_channels<'a>(editor: &'a Editor, value: &str) -> Option<(&'a str, Range<i64>)> {
-    let Some(concat) = editor.producer(value).filter(|node| node.is("Concat")) else {
-        return channels(editor, value);
-    };
-    let [first, second] = &concat.input[..] else { return None };
-    let ((source, first), (other, second)) = (channels(editor, first)?, channels(editor, second)?);
-    (int_attribute(concat, "axis", 0)? == 1 && source == other && first.end == second.start)
+fn joined_channels(graph: &Graph, value: Id) -> Option<(Id, Range<i64>)> {
+    let Some(concat) = graph.made_by(value, "Concat") else { return channels(graph, value) };
+    let [first, second] = graph.operands(value, "Concat")?.map(|part| channels(graph, part));
+    let ((source, first), (other, second)) = (first?, second?);
+    (concat.int("axis", 0)? == 1 && source == other && first.end == second.start)
         .then_some((source, first.start..second.end))
 }
 
-/// The convolution output that a value is cut from by Slice or Split, and which of its channels it holds.
-fn channels<'a>(editor: &'a Editor, value: &str) -> Option<(&'a str, Range<i64>)> {
-    let node = editor.producer(value)?;
-    let source = node.input.first()?;
-    let total = output_channels(editor, source)?;
-    let range = if node.is("Slice") {
-        let input = |at: usize| evaluate(editor, node.input.get(at)?);
-        (input(3)? == 1 && (node.input.len() == 4 || input(4)? == 1))
-            .then_some(input(1)?..input(2)?.min(total))?
+/// The map that a value is cut from by Slice or Split, and which of its channels it holds.
+fn channels(graph: &Graph, value: Id) -> Option<(Id, Range<i64>)> {
+    let node = graph.producer(value)?;
+    let (source, count) = (node.input(0)?, graph[value].size(1)?);
+    let number = |at| graph.int(node.input(at)?);
+    let start = if node.is("Slice") {
+        number(1).filter(|_| number(3) == Some(1) && (node.inputs.len() == 4 || number(4) == Some(1)))?
     } else {
-        (node.is("Split") && int_attribute(node, "axis", 0)? == 1).then_some(())?;
-        let is_even = node.input.len() == 1 && node.get("split").is_none();
-        let even = is_even.then(|| vec![total / node.output.len() as i64; node.output.len()]);
-        let sizes = listed_ints(editor, node, "split", 1).or(even)?;
-        let position = node.output.iter().position(|output| output == value)?;
-        let sum =
-            |count: usize| sizes.get(..count)?.iter().try_fold(0i64, |sum, &size| sum.checked_add(size));
-        sum(position)?..sum(position + 1)?
+        let mut earlier = node.outputs.iter().take_while(|&&output| output != value);
+        (node.is("Split") && node.int("axis", 0)? == 1).then_some(())?;
+        earlier.try_fold(0i64, |sum, &part| sum.checked_add(graph[part].size(1)?))?
     };
-    (0 <= range.start && range.start < range.end).then_some((source, range))
+    (start >= 0 && count > 0 && graph[source].rank() == Some(4))
+        .then_some((source, start..start.checked_add(count)?))
 }

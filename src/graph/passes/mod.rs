@@ -1,160 +1,111 @@
-//! Rewrites that make a graph right, or faster. Each leaves alone whatever it does not match in full.
+//! Every rewrite of a node, in one table. A pass leaves alone whatever it does not match in full.
 
 mod adoptions;
 mod channel_mean;
 mod channels_last;
+mod claim;
 mod convolutions;
 mod detr_head;
-mod editor;
 mod folding;
 mod gpu_convolutions;
 mod gpu_layers;
-mod integers;
+mod guards;
 mod joined_offsets;
-mod pass;
-mod producers;
+mod report;
 mod roi_levels;
-mod shapes;
-mod standard_ops;
+mod stand_ins;
 mod traced_attention;
-mod unread_outputs;
 mod workload;
 
-use std::cell::{OnceCell, RefCell};
+use std::cell::OnceCell;
 
-use editor::Editor;
-use fearless_simd::Level;
-pub use pass::Target;
-use pass::{Context, Pass};
+pub use claim::refuse_foreign_forms;
+pub use report::{Declined, Report, Rewrite};
+pub use stand_ins::lower_opset;
 
-use super::nodes::all_nodes;
-use super::onnx::Model;
-use super::types;
-use crate::{Result, ensure, ops};
+use super::Target::{self, Cpu, Cuda, TensorRt};
+use super::{BodyId, Graph, Patch, Settings, facts};
+use Stage::*;
 
-/// What one pass did.
-#[derive(Debug, PartialEq, Eq)]
-pub struct Rewrite {
-    pub description: &'static str,
-    /// The names of the nodes that it changed, or of their first outputs where they have none.
-    pub nodes: Vec<String>,
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Stage {
+    /// Corrects exporters' known mistakes.
+    Repair,
+    Claim,
+    Speed,
+    /// Makes up for kernels that ORT lacks.
+    StandIn,
+    Guard,
 }
 
-#[derive(Debug, Default)]
-pub struct Optimized {
-    pub rewrites: Vec<Rewrite>,
-    /// Every convolution is ours, so ORT's blocked layout would only add conversions.
-    pub keeps_layout: bool,
+/// Writes the nodes that replace one, or returns `None`.
+type Pass = fn(&Patch, &Context) -> Option<()>;
+
+const ALL: &[Target] = &[Cpu, Cuda, TensorRt];
+/// TensorRT runs standard ops itself, and each node of ours would cut its engine in two.
+const ORT: &[Target] = &[Cpu, Cuda];
+
+/// In the order in which they run.
+#[rustfmt::skip]
+const PASSES: &[(Stage, &[Target], Pass, &str)] = &[
+    (Repair, ALL, detr_head::repair, "a DETR head takes each picture's boxes from its own queries"),
+    (Claim, ALL, claim::claim, "a custom op moves to our domain"),
+    (Speed, ORT, traced_attention::fuse, "traced deformable attention runs as one op"),
+    (Speed, ORT, roi_levels::fuse, "a RoIAlign for each level runs as one op"),
+    (Speed, ORT, adoptions::deform_conv, "DeformConv runs on our kernel"),
+    (Speed, ORT, adoptions::grid_sample, "GridSample runs on our kernel"),
+    (Speed, ORT, adoptions::roi_align, "RoiAlign runs on our kernel"),
+    (Speed, ORT, adoptions::nms, "NonMaxSuppression runs on our kernel"),
+    (Speed, &[Cpu], convolutions::adopt, "Conv runs on our direct and Winograd kernels"),
+    (Speed, &[Cpu], convolutions::adopt_transposed, "2x2 ConvTranspose runs as four pointwise convolutions"),
+    (Speed, &[Cpu], channel_mean::adopt, "a mean over channels runs as a pointwise convolution"),
+    (Speed, &[Cuda], gpu_convolutions::adopt, "a convolution takes in the layers after it"),
+    (Speed, ORT, joined_offsets::join, "offsets and mask are read without Slice, Concat and Sigmoid"),
+    (Speed, ORT, folding::affine, "BatchNormalization, scale or bias is folded into the weight"),
+    (Speed, ORT, folding::residual, "a residual Add is folded in"),
+    (Speed, ORT, folding::activation, "an activation is folded in"),
+    (Speed, ALL, claim::drop_unread_output, "an output that nothing reads is not computed"),
+    (Speed, &[Cpu], convolutions::pack, ""),
+    (Speed, &[Cuda], channels_last::lay_out, "a layer is laid out for the GPU"),
+    (StandIn, ALL, stand_ins::deform_conv, "DeformConv runs on our kernel"),
+    (StandIn, ALL, stand_ins::roi_align, "RoiAlign runs on our kernel"),
+    (Guard, ALL, guards::guard, "a check stands before an op that some values would crash"),
+];
+
+/// What passes know besides the graph, and what they decide once for all of it.
+struct Context<'a> {
+    settings: &'a Settings<'a>,
+    target: Target,
+    cpu_scope: OnceCell<convolutions::Scope>,
+    has_several_convolutions: OnceCell<bool>,
+    lacks_deform_conv: OnceCell<bool>,
 }
 
-/// Changes the node at an index, or returns `None` having changed nothing.
-type Change<'a> = &'a dyn Fn(&mut Editor, usize) -> Option<()>;
-
-/// Our private ops take operands that only the passes can prepare, such as packed weights.
-pub fn refuse_private_ops(model: &Model) -> Result<()> {
-    for node in all_nodes(model) {
-        ensure!(
-            !ops::private_registry().any(|op| node.is_ours(op.name)),
-            "node '{}' is a {}, which rustops writes for itself while loading. Serve the file from before that step",
-            node.name(),
-            node.op_type()
-        );
-    }
-    Ok(())
-}
-
-/// Our nodes must have been claimed, and none may be private. `has_tf32` says that a GPU's tensor cores take f32.
-pub fn optimize(model: &mut Model, target: Target, has_tf32: bool) -> Optimized {
-    let (mut editor, mut rewrites) = (Editor::new(model), Vec::new());
-    let mut run = |editor: &mut Editor, description, change: Change| {
-        let nodes = apply(editor, change);
-        rewrites.extend((!nodes.is_empty()).then_some(Rewrite { description, nodes }));
-    };
-    let context = Context { target, types: types::infer(model, &mut |_, _| {}), shapes: OnceCell::new() };
-    for pass in adoptions::PASSES.iter().filter(|pass| pass.targets.contains(&target)) {
-        run(&mut editor, pass.description, &|editor, index| (pass.apply)(editor, index, &context));
-    }
-
-    let scope = match target {
-        Target::Cpu => convolutions::Scope::choose(&editor, Level::new()),
-        _ => convolutions::Scope::None,
-    };
-    if target == Target::Cpu {
-        run(&mut editor, "Conv runs on our direct and Winograd kernels", &|editor, index| {
-            scope.adopt(editor, index)
-        });
-        run(&mut editor, "2x2 ConvTranspose runs as four pointwise convolutions", &|editor, index| {
-            scope.adopt_transposed(editor, index)
-        });
-        run(&mut editor, "a mean over channels runs as a pointwise convolution", &channel_mean::adopt);
-    }
-    if target == Target::Cuda && gpu_convolutions::has_several(&editor) {
-        run(&mut editor, "a convolution takes in the layers after it", &|editor, index| {
-            gpu_convolutions::adopt(editor, index, has_tf32)
-        });
-    }
-    // TensorRT runs these layers itself, and would be left with more and smaller cuts.
-    if target != Target::TensorRt {
-        run(
-            &mut editor,
-            "offsets and mask are read without Slice, Concat and Sigmoid",
-            &joined_offsets::join,
-        );
-        run(&mut editor, "BatchNormalization, scale or bias is folded into the weight", &|editor, index| {
-            folding::fold_affine(editor, index, target != Target::Cpu)
-        });
-        run(&mut editor, "a residual Add is folded in", &folding::fold_residual);
-        run(&mut editor, "an activation is folded in", &folding::fold_activation);
-    }
-    run(&mut editor, "an output that nothing reads is not computed", &unread_outputs::drop_unread);
-    let (packed, twins) = (RefCell::default(), RefCell::default());
-    match target {
-        Target::Cpu => {
-            apply(&mut editor, &|editor, index| convolutions::pack(editor, index, &mut packed.borrow_mut()));
+impl Stage {
+    /// Runs the stage's passes, one after the other, each over the whole graph.
+    pub fn run(self, graph: &mut Graph, settings: &Settings) -> Report {
+        let Some(target) = (if self == Speed { settings.speed_for } else { Some(settings.target) }) else {
+            return Report::default();
+        };
+        let (cpu_scope, has_several_convolutions, lacks_deform_conv) = Default::default();
+        let context = Context { settings, target, cpu_scope, has_several_convolutions, lacks_deform_conv };
+        let matches_patterns = matches!(self, Repair | Speed);
+        let mut log = report::Log::default();
+        for &(_, _, pass, description) in PASSES.iter().filter(|own| own.0 == self && own.1.contains(&target))
+        {
+            let bodies = if matches_patterns { vec![BodyId::MAIN] } else { graph.bodies_from(BodyId::MAIN) };
+            graph.sweep(
+                &bodies,
+                |patch| (!matches_patterns || patch.node.is_matchable()).then(|| pass(patch, &context))?,
+                |graph, node, outcome| log.add(graph, description, node, outcome),
+            );
         }
-        Target::Cuda => run(&mut editor, "a layer is laid out for the GPU", &|editor, index| {
-            let twins = &mut twins.borrow_mut();
-            gpu_convolutions::settle(editor, index, twins, has_tf32)
-                .or_else(|| gpu_layers::follow(editor, index, twins, &context.types))
-        }),
-        Target::TensorRt => {}
+        let mut report = log.finish(graph);
+        report.keeps_layout = context.cpu_scope.get() == Some(&convolutions::Scope::All);
+        // Only these change what is true of a value.
+        if matches!(self, Repair | Claim) && !report.rewrites.is_empty() {
+            facts::refresh(graph);
+        }
+        report
     }
-    // Only a malformed graph leaves one. The CPU's kernel would then run it, on a weight that is not packed.
-    if target != Target::Cpu && editor.nodes().any(gpu_convolutions::is_unsettled) {
-        return Optimized::default();
-    }
-
-    if !rewrites.is_empty() {
-        store(editor, model);
-    }
-    Optimized { rewrites, keeps_layout: scope == convolutions::Scope::All }
-}
-
-/// Corrects exporters' known mistakes, for every device. Small constants must not be external.
-pub fn repair(model: &mut Model) -> Option<Rewrite> {
-    model.graph.node.iter().find(|node| node.is("TopK"))?;
-    let mut editor = Editor::new(model);
-    let nodes = Some(apply(&mut editor, &detr_head::repair)).filter(|nodes| !nodes.is_empty())?;
-    store(editor, model);
-    Some(Rewrite { description: "a DETR head takes each picture's boxes from its own queries", nodes })
-}
-
-fn store(editor: Editor, model: &mut Model) {
-    model.graph = Some(editor.finish()).into();
-    // From version 4 on, an initializer need not be an input.
-    model.set_ir_version(model.ir_version().max(4));
-    super::claim::import_missing_domains(model);
-}
-
-/// Tries a pass at every node, and returns the names of those that it changed.
-fn apply(editor: &mut Editor, pass: Change) -> Vec<String> {
-    let mut changed = Vec::new();
-    // A node that absorbs its reader moves to a later index, and so is visited again.
-    for index in editor.indices() {
-        let Some(node) = editor.node(index) else { continue };
-        let name = node.name.clone().filter(|name| !name.is_empty()).or_else(|| node.output.first().cloned());
-        changed.extend(pass(editor, index).map(|()| name.unwrap_or_default()));
-    }
-    editor.remove_orphans();
-    changed
 }

@@ -4,13 +4,11 @@
 //! Every value that crosses a cut is then an engine's input.
 
 mod deform_conv;
-mod dimensions;
-mod node_names;
+mod names;
 mod profile_text;
 mod profiles;
 
-pub use deform_conv::use_standard_deform_conv;
-pub use dimensions::name_dimensions;
-pub use node_names::name_nodes;
+pub(super) use deform_conv::use_standard_deform_conv;
+pub(super) use names::{name_dimensions, name_nodes};
 pub use profile_text::{PROFILE_KEYS, Profiles};
 pub use profiles::{Carried, carry_across_cuts};

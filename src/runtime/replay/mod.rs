@@ -18,18 +18,12 @@ use super::runner::run_options;
 use super::{Destination, Runner, Runtime, SHRINKAGE, SessionOptions, Value};
 use crate::Result;
 use crate::cuda::Graph;
-use crate::graph::onnx::Model;
-use crate::graph::{Signature, replay_obstacle};
+use crate::graph::Signature;
 use crate::memory::Place;
 use crate::tensor::DType;
 
-/// Why the model gets no graphs, as far as that shows before it runs.
-pub fn obstacle(
-    runtime: &Runtime,
-    model: &Model,
-    signature: &Signature,
-    options: &SessionOptions,
-) -> Option<String> {
+/// Why the model gets no graphs, as far as its settings and its signature show.
+pub fn obstacle(runtime: &Runtime, signature: &Signature, options: &SessionOptions) -> Option<String> {
     let gpu = options.gpu.as_ref()?;
     let mut tensors = signature.inputs.iter().chain(&signature.outputs);
     let shrinks = options.run_entries.iter().any(|(key, arenas)| key == SHRINKAGE && arenas.contains("gpu"));
@@ -46,7 +40,7 @@ pub fn obstacle(
         (!options.op_libraries.is_empty(), "it loads an op library"),
     ];
     let reason = reasons.into_iter().find(|(holds, _)| *holds);
-    reason.map(|(_, reason)| reason.to_owned()).or_else(|| replay_obstacle(model))
+    reason.map(|(_, reason)| reason.to_owned())
 }
 
 pub fn log_refusal(options: &SessionOptions, reason: &str) {

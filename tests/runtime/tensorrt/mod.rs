@@ -5,7 +5,7 @@ mod resolved;
 use resolved::{POINTS, Resolved, Tensors, on_cpu, run};
 use rustops::graph::onnx::{Model, Node, Opset, ValueInfo};
 use rustops::graph::values::from_host;
-use rustops::graph::{DOMAIN, Extent, OnnxFile, Signature};
+use rustops::graph::{DOMAIN, Extent, Graph, OnnxFile, Signature};
 use rustops::runtime::extend_profiles;
 use rustops::tensor::{DType, HostTensor};
 use serde_json::{Value, from_value, json};
@@ -36,14 +36,13 @@ fn residual_block(tail: Vec<Node>) -> OnnxFile {
     for (name, filters) in [("stem", 2), ("to_offset", 18), ("to_mask", 9), ("weight", 2)] {
         graph.initializer.push(from_host(name, &random(&[filters, 2, 3, 3])));
     }
-    let conv = |input, weight, output| op("Conv", &[input, weight], output).with_ints("pads", &[1; 4]);
+    let conv = |input, weight, output| op("Conv", &[input, weight], output).with("pads", [1; 4]);
     let inputs = ["onnx::skip", "offset", "mask", "weight"];
     graph.node = vec![
-        conv("x", "stem", "onnx::skip").with_ints("strides", &[2, 2]),
+        conv("x", "stem", "onnx::skip").with("strides", [2, 2]),
         conv("onnx::skip", "to_offset", "offset"),
         conv("onnx::skip", "to_mask", "mask"),
-        Node::of("mmdeploy", "MMCVModulatedDeformConv2d", &inputs, &["deformed"])
-            .with_ints("padding", &[1, 1]),
+        Node::of("mmdeploy", "MMCVModulatedDeformConv2d", &inputs, &["deformed"]).with("padding", [1, 1]),
         op("Add", &["deformed", "onnx::skip"], "sum"),
     ];
     graph.node.extend(tail);
@@ -56,10 +55,10 @@ fn plain_block() -> OnnxFile {
 
 /// Its last sizes depend on the data.
 fn block_with_a_count() -> OnnxFile {
-    let axes = |node: Node| node.with_ints("axes", &[0, 1]);
+    let axes = |node: Node| node.with("axes", [0, 1]);
     residual_block(vec![
         op("NonZero", &["sum"], "found"),
-        op("Cast", &["found"], "places").with_int("to", DType::F32 as i64),
+        op("Cast", &["found"], "places").with("to", DType::F32 as i64),
         axes(op("Unsqueeze", &["places"], "y")),
     ])
 }
@@ -114,9 +113,10 @@ fn a_shape_that_crosses_a_cut_has_its_elements_for_a_profile() {
     // The providers of 1.23 to 1.29 swap the last two, so there they are made equal.
     let (usual, most) = ([2, 2, 9, 12], [3, 2, 14, 21]);
     for (release, middle) in [(22, usual), (23, most), (29, most), (30, usual)] {
-        let (mut model, mut provider) = (resolved.model.clone(), from_value(profiles(RANGE)).unwrap());
-        extend_profiles(&mut model, &mut provider, "m", release).unwrap();
-        let extended = Resolved { model, provider, log: String::new() };
+        let (mut graph, mut provider) =
+            (Graph::read(resolved.model.clone()).unwrap(), from_value(profiles(RANGE)).unwrap());
+        extend_profiles(&mut graph, &mut provider, "m", release).unwrap();
+        let extended = Resolved { model: graph.write(), provider, log: String::new() };
         assert_eq!(POINTS.map(|point| extended.profile(point, "sizes")), [[[1, 2, 5, 8]], [middle], [most]]);
     }
 }
@@ -131,10 +131,10 @@ fn profiles_reach_through_a_range_of_fractions() {
         float("start", 0.5),
         float("step", 0.75),
         op("Size", &["sum"], "count"),
-        op("Cast", &["count"], "real").with_int("to", DType::F32 as i64),
+        op("Cast", &["count"], "real").with("to", DType::F32 as i64),
         op("Sub", &["real", "start"], "limit"),
         op("Range", &["start", "limit", "step"], "centres"),
-        op("Unsqueeze", &["centres"], "y").with_ints("axes", &[0, 1, 2]),
+        op("Unsqueeze", &["centres"], "y").with("axes", [0, 1, 2]),
     ];
     let resolved = prepared(&residual_block(tail), profiles(RANGE));
     assert_eq!(resolved.profile("min", "centres"), [[31]]);
@@ -148,9 +148,9 @@ fn orts_optimisers_add_no_nameless_value() {
     let tail = vec![
         Node::constant("matrix", from_host("", &random(&[2, 3]))),
         Node::constant("bias", from_host("", &random(&[3]))),
-        op("Transpose", &["sum"], "last").with_ints("perm", &[0, 2, 3, 1]),
-        op("Transpose", &["deformed"], "also").with_ints("perm", &[0, 2, 3, 1]),
-        op("Concat", &["last", "also"], "both").with_int("axis", 1),
+        op("Transpose", &["sum"], "last").with("perm", [0, 2, 3, 1]),
+        op("Transpose", &["deformed"], "also").with("perm", [0, 2, 3, 1]),
+        op("Concat", &["last", "also"], "both").with("axis", 1),
         op("MatMul", &["both", "matrix"], "product"),
         op("Add", &["product", "bias"], "y"),
     ];
@@ -160,7 +160,7 @@ fn orts_optimisers_add_no_nameless_value() {
 #[test]
 fn nameless_cuts_are_told_apart() {
     let second = Node::of("mmdeploy", "MMCVDeformConv2d", &["sum", "offset", "weight"], &["y"]);
-    let second = second.with_ints("padding", &[1, 1]);
+    let second = second.with("padding", [1, 1]);
     let resolved = prepared(&residual_block(vec![second]), json!({}));
     assert_eq!(resolved.cuts(), 2);
     resolved.assert_accepted();
@@ -189,12 +189,11 @@ fn standard_block(tail: Node) -> OnnxFile {
 #[test]
 fn a_guard_cuts_only_before_a_node_that_tensorrt_lacks() {
     // CUDA's provider would leave this one to the CPU.
-    let uneven = op("ConvTranspose", &["sum", "weight"], "y").with_ints("pads", &[1, 1, 0, 0]);
+    let uneven = op("ConvTranspose", &["sum", "weight"], "y").with("pads", [1, 1, 0, 0]);
     let resolved = prepared(&standard_block(uneven), profiles(RANGE));
     assert_eq!((resolved.cuts(), json!(resolved.provider)), (0, profiles(RANGE)));
 
-    let resolved =
-        prepared(&standard_block(op("Unique", &["sum"], "y").with_int("axis", 0)), profiles(RANGE));
+    let resolved = prepared(&standard_block(op("Unique", &["sum"], "y").with("axis", 0)), profiles(RANGE));
     assert!(resolved.count("ArrayFeatureExtractor") == 1 && resolved.has_profiles(), "{}", resolved.log);
     resolved.assert_accepted();
     resolved.assert_true(0, some_shape);
@@ -247,7 +246,7 @@ fn our_nodes_are_told_when_tf32_is_off() {
             list.as_array_mut().unwrap().push(cuda);
         });
         let model = resolved.unwrap().model;
-        model.graph.node.iter().find(|node| node.domain() == DOMAIN).unwrap().get("rustops_no_tf32").is_some()
+        Graph::read(model).unwrap().nodes().find(|node| node.domain == DOMAIN).unwrap().has("rustops_no_tf32")
     };
     assert_eq!(["0", "false", "1"].map(is_told), [true, true, false]);
 }

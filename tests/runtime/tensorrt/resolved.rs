@@ -7,8 +7,7 @@ use std::sync::Arc;
 use rustops::Result;
 use rustops::error::c_text;
 use rustops::graph::onnx::{Model, ValueInfo};
-use rustops::graph::order::reads;
-use rustops::graph::{DOMAIN, Extent, OnnxFile, Signature};
+use rustops::graph::{DOMAIN, Extent, Graph, OnnxFile, Signature};
 use rustops::memory::{Place, Region};
 use rustops::runtime::{Destination, Optimization, Runner, Session, SessionOptions};
 use rustops::tensor::{DType, HostTensor};
@@ -58,8 +57,12 @@ impl Resolved {
         let infos = graph.value_info.iter().chain(&graph.input).chain(&graph.output);
         let infos: HashMap<_, _> = infos.map(|info| (info.name(), info)).collect();
         let constants: HashSet<_> = graph.initializer.iter().map(|tensor| tensor.name()).collect();
-        let read = graph.node.iter().filter(|node| node.domain() != DOMAIN).flat_map(reads);
-        read.filter(|name| !(name.starts_with(LATE_CASTS) || constants.contains(name)))
+        let typed = Graph::read(self.model.clone()).unwrap();
+        let read = typed.nodes().filter(|node| node.domain != DOMAIN).flat_map(|node| typed.reads(node));
+        let read: HashSet<_> = read.map(|value| typed.name(value)).collect();
+        let names = graph.node.iter().flat_map(|node| &node.output).map(String::as_str);
+        (names.chain(graph.input.iter().map(ValueInfo::name)))
+            .filter(|name| read.contains(name) && !(name.starts_with(LATE_CASTS) || constants.contains(name)))
             .map(|name| (name, infos.get(name).copied()))
             .collect()
     }

@@ -29,7 +29,8 @@ pub fn check(data: &[u8]) {
 
 fn run(u: &mut Unstructured) -> Result<()> {
     let (model, mut json) = (model(u)?, config(u)?);
-    let (signature, rows) = (Signature::of(&model), Rows::follow(&model));
+    let (signature, rows) =
+        (Signature::of(&model), Rows::of(&model.clone().into()).expect("a graph with no nodes"));
     for _ in 0..u.int_in_range(0..=2)? {
         damage(u, &mut json)?;
     }

@@ -7,10 +7,8 @@ use std::collections::HashSet;
 
 use arbitrary::Unstructured;
 use protobuf::Message;
-use rustops::graph::nodes::all_nodes;
-use rustops::graph::onnx::{Graph, Model, ValueInfo};
-use rustops::graph::order::writes;
-use rustops::graph::{self, Rewrite, Rows, Signature, Target};
+use rustops::graph::onnx::{Graph, Model, Node, ValueInfo};
+use rustops::graph::{self, Rewrite, Rows, Settings, Signature, Target};
 
 pub fn check(data: &[u8]) {
     if let Ok(file) = model_file(&mut Unstructured::new(data)) {
@@ -46,30 +44,22 @@ fn load(file: Vec<u8>) -> rustops::Result<Vec<Rewrite>> {
 
 fn prepare(original: &Model, target: Target, has_tf32: bool) -> rustops::Result<Vec<Rewrite>> {
     Signature::of(original).batching_obstacle();
-    graph::refuse_private_ops(original)?;
-    let mut model = original.clone();
-    // `rustops inspect` also shows the passes what is not valid.
-    let is_valid = graph::validate(&mut model).is_ok();
-    graph::inline_where_needed(&mut model);
-    graph::repair(&mut model);
-    let rows = Rows::follow(&model);
+    // Auto-complete does this before anything has checked the model.
+    let rows = Rows::of(&original.clone().into())?;
     rows.batching_obstacle().or(rows.stacking_obstacle(|_| true));
-    graph::claim(&mut model)?;
-    let rewrites = graph::optimize(&mut model, target, has_tf32).rewrites;
-    graph::replace_lacking(&mut model, &|_, _, _| true)?;
-    graph::add_guards(&mut model, 19, target)?;
-    assert!(
-        target == Target::Cpu
-            || !all_nodes(&model)
-                .iter()
-                .any(|node| node.is_ours("PackedConv") || node.is_ours("PackedUpConv"))
-    );
-    graph::has_static_output_shapes(&model);
+    let settings = Settings { has_tf32, release: 19, lacks_kernel: &|_, _, _| true, ..Settings::new(target) };
+    let prepared = graph::prepare(original.clone().into(), &settings)?;
+    let is_for_cpu = |node: &graph::Node| node.is_ours("PackedConv") || node.is_ours("PackedUpConv");
+    assert!(target == Target::Cpu || !prepared.graph.all_nodes().any(is_for_cpu));
+    graph::has_static_output_shapes(&prepared.graph);
+    let mut model = prepared.graph.write();
 
-    assert_eq!(model.graph.output, original.graph.output);
-    // The names that loading makes up have "rustops" in them.
-    let takes_our_names =
-        all_nodes(original).into_iter().flat_map(writes).any(|name| name.contains("rustops"));
+    let outputs = |model: &Model| {
+        Vec::from_iter(model.graph.output.iter().map(|own| (own.name().to_owned(), own.dtype())))
+    };
+    let pairs = outputs(&model).into_iter().zip(outputs(original));
+    assert!(pairs.into_iter().all(|(own, old)| own == old || (own.0 == old.0 && old.1.is_none())));
+    assert_eq!(model.graph.output.len(), original.graph.output.len());
     // A function sees only its own inputs.
     let functions_are_closed = original.functions.iter().all(|function| {
         let output =
@@ -77,18 +67,18 @@ fn prepare(original: &Model, target: Target, has_tf32: bool) -> rustops::Result<
         let body = Graph { node: function.node.clone(), output: output.collect(), ..Graph::default() };
         is_well_formed(&body, &function.input.iter().map(String::as_str).collect())
     });
-    if is_valid
-        && !takes_our_names
-        && functions_are_closed
-        && is_well_formed(&original.graph, &HashSet::new())
-    {
+    if functions_are_closed && is_well_formed(&original.graph, &HashSet::new()) {
         assert!(is_well_formed(&model.graph, &HashSet::new()), "{:?}", model.graph.node);
         let required =
             |model| Vec::from_iter(Signature::of(model).required_inputs().map(|input| input.name.clone()));
         assert_eq!(required(&model), required(original));
         graph::validate(&mut model).expect("every constant keeps its data");
     }
-    Ok(rewrites)
+    Ok(prepared.speed.rewrites)
+}
+
+fn writes(node: &Node) -> impl Iterator<Item = &str> {
+    node.output.iter().map(String::as_str).filter(|name| !name.is_empty())
 }
 
 /// Whether each value is made once, and before it is read.

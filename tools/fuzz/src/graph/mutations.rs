@@ -102,10 +102,10 @@ fn mutate_node(node: &mut Node, name: &str, source: &mut Unstructured) -> Result
             let name = own.map_or(word(ATTRIBUTES, source)?, |own| own.name()).to_owned();
             let plain = std::mem::take(node);
             *node = match source.int_in_range(0..=4).unwrap_or(0) {
-                0 => plain.with_int(&name, number(source)?),
-                1 => plain.with_ints(&name, &numbers(source)?),
-                2 => plain.with_float(&name, source.arbitrary()?),
-                3 => plain.with_text(&name, source.choose(&WORDS)?),
+                0 => plain.with(&name, number(source)?),
+                1 => plain.with(&name, numbers(source)?),
+                2 => plain.with(&name, source.arbitrary()?),
+                3 => plain.with(&name, *source.choose(&WORDS)?),
                 _ => Node { attribute: plain.attribute.iter().skip(1).cloned().collect(), ..plain },
             };
         }

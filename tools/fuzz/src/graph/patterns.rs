@@ -66,7 +66,7 @@ impl Builder {
     }
 
     fn transpose(&mut self, input: &str, order: &[i64]) -> String {
-        self.add(node("Transpose", &[input]).with_ints("perm", order))
+        self.add(node("Transpose", &[input]).with("perm", order))
     }
 
     /// The list `[size of input's axis * factor]`, as exporters compute it.
@@ -79,7 +79,7 @@ impl Builder {
 
     fn reshape(&mut self, input: &str, first: &str, rest: &[i64]) -> String {
         let rest = self.ints(rest);
-        let sizes = self.add(node("Concat", &[first, &rest]).with_int("axis", 0));
+        let sizes = self.add(node("Concat", &[first, &rest]).with("axis", 0));
         self.op("Reshape", &[input, &sizes])
     }
 
@@ -102,11 +102,11 @@ fn convolutions() -> Model {
     let mut b = Builder::default();
     let (x, weight, list) = (b.input(DType::F32, &[2, 6, 6]), b.weight(&[2, 2, 3, 3]), b.weight(&[2]));
     let (scale, bound, up) = (b.weight(&[2, 1, 1]), b.weight(&[]), b.weight(&[2, 3, 2, 2]));
-    let first = b.add(node("Conv", &[&x, &weight]).with_ints("pads", &[1; 4]).with_int("group", 1));
+    let first = b.add(node("Conv", &[&x, &weight]).with("pads", [1; 4]).with("group", 1));
     let normal = b.op("BatchNormalization", &[&first, &list, &list, &list, &list]);
     let active = b.op("Relu", &[&normal]);
     let alias = b.op("Identity", &[&weight]);
-    let second = b.add(node("Conv", &[&active, &alias, &list]).with_ints("pads", &[1; 4]));
+    let second = b.add(node("Conv", &[&active, &alias, &list]).with("pads", [1; 4]));
     let scaled = b.op("Mul", &[&second, &scale]);
     let sum = b.op("Add", &[&scaled, &x]);
     let clipped = b.op("Clip", &[&sum, "", &bound]);
@@ -114,7 +114,7 @@ fn convolutions() -> Model {
     let gate = b.op("Sigmoid", &[&third]);
     let gated = b.op("Mul", &[&third, &gate]);
     let mean = b.with_lists("ReduceMean", &gated, &[&[1]]);
-    let large = b.add(node("ConvTranspose", &[&clipped, &up]).with_ints("strides", &[2, 2]));
+    let large = b.add(node("ConvTranspose", &[&clipped, &up]).with("strides", [2, 2]));
     let leaky = b.op("LeakyRelu", &[&large]);
     // With a deformable one in the graph, even narrow convolutions are taken over.
     let deformed = b.add(ours("MMCVDeformConv2d", &[&x, &x, &weight]));
@@ -127,8 +127,8 @@ fn deformable() -> Model {
     let (x, offsets, weight) =
         (b.input(DType::F32, &[2, 6, 6]), b.weight(&[3, 2, 1, 1]), b.weight(&[2, 2, 1, 1]));
     let joined = b.op("Conv", &[&x, &offsets]);
-    let [rows, columns, logits] = b.add_with(node("Split", &[&joined]).with_int("axis", 1));
-    let offset = b.add(node("Concat", &[&rows, &columns]).with_int("axis", 1));
+    let [rows, columns, logits] = b.add_with(node("Split", &[&joined]).with("axis", 1));
+    let offset = b.add(node("Concat", &[&rows, &columns]).with("axis", 1));
     let mask = b.op("Sigmoid", &[&logits]);
     let first = b.add(ours("MMCVModulatedDeformConv2d", &[&x, &offset, &mask, &weight]));
     let first = b.op("Relu", &[&first]);
@@ -139,8 +139,7 @@ fn deformable() -> Model {
     let offset = b.op("Slice", &[&joined, &zero, &end, &one]);
     let logits = b.with_lists("Slice", &joined, &[&[2], &[i64::MAX], &[1], &[1]]);
     let mask = b.op("Sigmoid", &[&logits]);
-    let second =
-        b.add(node("DeformConv", &[&first, &weight, &offset, "", &mask]).with_ints("strides", &[1, 1]));
+    let second = b.add(node("DeformConv", &[&first, &weight, &offset, "", &mask]).with("strides", [1, 1]));
     b.model(&[&second])
 }
 
@@ -149,9 +148,9 @@ fn samplers() -> Model {
     let (x, grid) = (b.input(DType::F32, &[2, 6, 6]), b.input(DType::F32, &[3, 3, 2]));
     let (boxes, images, tokens) =
         (b.input(DType::F32, &[4]), b.input(DType::I64, &[]), b.input(DType::F32, &[3, 4]));
-    let sampled = b.add(node("GridSample", &[&x, &grid]).with_text("padding_mode", "border"));
+    let sampled = b.add(node("GridSample", &[&x, &grid]).with("padding_mode", "border"));
     let marked = b.add(ours("Mark", &[&sampled]));
-    let pooled = b.add(node("RoiAlign", &[&marked, &boxes, &images]).with_int("sampling_ratio", 2));
+    let pooled = b.add(node("RoiAlign", &[&marked, &boxes, &images]).with("sampling_ratio", 2));
     let [mixed, _] = b.add_with(ours("ScaledDotProductAttentionTRT", &[&tokens, &tokens, &tokens]));
     b.model(&[&pooled, &mixed])
 }
@@ -169,7 +168,7 @@ fn attention(is_sliced: bool) -> Model {
         [[0, 4], [4, 6]].map(|[start, end]| b.with_lists("Slice", &value, &[&[start], &[end], &[1]]))
     } else {
         let sizes = b.ints(&[4, 2]);
-        b.add_with(node("Split", &[&value, &sizes]).with_int("axis", 1))
+        b.add_with(node("Split", &[&value, &sizes]).with("axis", 1))
     };
     let [two, one] = [2f32, 1.0].map(|number| b.constant(HostTensor::new(&[], &[number])));
     let doubled = b.op("Mul", &[&locations, &two]);
@@ -178,7 +177,7 @@ fn attention(is_sliced: bool) -> Model {
         let flat = b.reshape(&parts[level as usize], &images, &[-1, 6]);
         let planes = b.transpose(&flat, &[0, 2, 1]);
         let (map, number) = (b.reshape(&planes, &maps, &[3, 2 - level, 2]), b.index(level));
-        let own = b.add(node("Gather", &[&grids, &number]).with_int("axis", 3));
+        let own = b.add(node("Gather", &[&grids, &number]).with("axis", 3));
         let own = b.transpose(&own, HEADS_FIRST);
         let grid = b.reshape(&own, &maps, &[5, 2, 2]);
         let samples = b.add(if is_sliced {
@@ -188,7 +187,7 @@ fn attention(is_sliced: bool) -> Model {
         });
         b.with_lists("Unsqueeze", &samples, &[&[-2]])
     });
-    let stack = b.add(node("Concat", &[&layers[0], &layers[1]]).with_int("axis", -2));
+    let stack = b.add(node("Concat", &[&layers[0], &layers[1]]).with("axis", -2));
     let (samples, weights) = (b.reshape(&stack, &maps, &[3, 5, 4]), b.transpose(&weights, HEADS_FIRST));
     let weights = b.reshape(&weights, &maps, &[1, 5, 4]);
     let products = b.op("Mul", &[&samples, &weights]);
@@ -204,8 +203,8 @@ fn detector() -> Model {
     let (boxes, scores, count) =
         (b.input(DType::F32, &[3, 1, 4]), b.input(DType::F32, &[3, 2]), b.input(DType::I64, &[]));
     let limits = ["num_classes", "topk", "keep_topk"].into_iter();
-    let nms = limits.fold(ours("TRTBatchedNMS", &[&boxes, &scores]), |nms, name| nms.with_int(name, 2));
-    let [found, labels] = b.add_with(nms.with_float("iou_threshold", 0.5).with_float("score_threshold", 0.1));
+    let nms = limits.fold(ours("TRTBatchedNMS", &[&boxes, &scores]), |nms, name| nms.with(name, 2));
+    let [found, labels] = b.add_with(nms.with("iou_threshold", 0.5).with("score_threshold", 0.1));
     b.0.output.push(ValueInfo::of(&labels, DType::I32, Some(&[Extent::Unknown, Extent::Unknown])));
     b.0.value_info.push(ValueInfo::of(&found, DType::F32, Some(&[Extent::Unknown, Extent::Unknown])));
     let [_, best] = b.add_with(node("TopK", &[&scores, &count]));
