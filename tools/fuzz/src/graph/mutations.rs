@@ -104,7 +104,7 @@ fn mutate_node(node: &mut Node, name: &str, source: &mut Unstructured) -> Result
             *node = match source.int_in_range(0..=4).unwrap_or(0) {
                 0 => plain.with(&name, number(source)?),
                 1 => plain.with(&name, numbers(source)?),
-                2 => plain.with(&name, source.arbitrary()?),
+                2 => plain.with(&name, source.arbitrary::<f32>()?),
                 3 => plain.with(&name, *source.choose(&WORDS)?),
                 _ => Node { attribute: plain.attribute.iter().skip(1).cloned().collect(), ..plain },
             };
