@@ -8,7 +8,7 @@ use super::site::{Shapes, Site};
 use super::{layers, moves, reshape};
 use crate::graph::node::CLASSICAL;
 use crate::graph::{Attribute, Node};
-use crate::ops::PortType;
+use crate::ops::{OutputSizes, PortType};
 use crate::tensor::DType::{self, Bool, F32, I32, I64, U8};
 use Kind::*;
 use Type::*;
@@ -277,7 +277,11 @@ fn line_of(node: &Node) -> Option<&'static Line> {
 
 pub fn kind_of(node: &Node) -> Kind {
     match node.declaration() {
-        Some(_) => Shaped, //TODO
+        Some(declaration) => match declaration.output_sizes {
+            OutputSizes::FromShapes => Shaped,
+            OutputSizes::FromInputs(inputs) => SizedFrom(inputs.iter().copied().min().unwrap_or(usize::MAX)),
+            OutputSizes::FromData => Varying,
+        },
         None if node.is("Constant") => Shaped,
         None => line_of(node).map_or(Varying, |line| line.1),
     }

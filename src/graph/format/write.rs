@@ -68,7 +68,9 @@ impl Writer<'_> {
         let info = |(original, &value): (&onnx::ValueInfo, &Id)| {
             let own = graph.value(value);
             let mut info = onnx::ValueInfo { name: Some(own.name.clone()), ..original.clone() };
-            if own.is_redeclared && own.declared.dtype.is_some() {
+            if own.is_redeclared
+                && own.declared.dtype.is_some_and(|dtype| original.dtype().is_none_or(|own| own == dtype))
+            {
                 info.value_type = own.declared.to_info("").value_type;
             }
             info

@@ -1,7 +1,10 @@
 //! The standard form of each custom op that has one. Every form is valid from its opset on.
 
 use crate::graph::{Extent, Id, Node, Patch};
-use crate::ops::{Attributes, Declaration};
+use crate::ops::Declaration;
+use crate::ops::parameters::{
+    Bicubic, DeformConvParameters, GridSample, InstanceNorm, LayerNorm, Padding, PlainNms, RoiAlign,
+};
 use crate::tensor::{DType, HostTensor};
 use crate::{Result, bail, ensure};
 
@@ -10,24 +13,25 @@ pub fn write(patch: &Patch, op: &Declaration) -> Result<i64> {
     let (node, required) = (patch.node, op.inputs.iter().filter(|port| !port.optional).count());
     ensure!(node.inputs.len() >= required && !node.outputs.is_empty(), "it lacks an input or an output");
     node.parse(op.build)?;
-    let (last, opset) = node.parse(|attributes| {
-        Ok(match op.name {
-            "MMCVModulatedDeformConv2d" => (deform_conv(patch, attributes, true)?, 19),
-            "MMCVDeformConv2d" => (deform_conv(patch, attributes, false)?, 19),
-            "grid_sampler" => grid_sample(patch, attributes)?,
-            "MMCVRoiAlign" => (roi_align(patch, attributes)?, 16),
-            "GatherTopk" => (gather_topk(patch), 14),
-            "ScaledDotProductAttentionTRT" => (attention(patch), 15),
-            "TRTBicubicInterpolate" => (bicubic(patch, attributes)?, 11),
-            "TRTInstanceNormalization" => {
-                (with_epsilon(attributes, Node::standard("InstanceNormalization", &node.inputs[..3]))?, 6)
-            }
-            "LayerNorm" | "TRTLayerNormalizationv2" => (layer_norm(patch, attributes)?, 17),
-            "NonMaxSuppression" => (nms(patch, attributes)?, 14),
-            "Mark" => (Node::standard("Identity", &node.inputs[..1]), 1),
-            _ => bail!("it has no standard form"),
-        })
-    })?;
+    let (last, opset) = match op.name {
+        "MMCVModulatedDeformConv2d" => {
+            (deform_conv(patch, node.parse(DeformConvParameters::parse)?, true), 19)
+        }
+        "MMCVDeformConv2d" => (deform_conv(patch, node.parse(DeformConvParameters::parse)?, false), 19),
+        "grid_sampler" => grid_sample(patch, node.parse(GridSample::parse)?),
+        "MMCVRoiAlign" => (roi_align(patch, node.parse(RoiAlign::parse)?)?, 16),
+        "GatherTopk" => (gather_topk(patch), 14),
+        "ScaledDotProductAttentionTRT" => (attention(patch), 15),
+        "TRTBicubicInterpolate" => (bicubic(patch, node.parse(Bicubic::parse)?), 11),
+        "TRTInstanceNormalization" => {
+            let epsilon = node.parse(InstanceNorm::parse)?.epsilon;
+            (Node::standard("InstanceNormalization", &node.inputs[..3]).with("epsilon", epsilon), 6)
+        }
+        "LayerNorm" | "TRTLayerNormalizationv2" => (layer_norm(patch, node.parse(LayerNorm::parse)?)?, 17),
+        "NonMaxSuppression" => (nms(patch, node.parse(PlainNms::parse)?)?, 14),
+        "Mark" => (Node::standard("Identity", &node.inputs[..1]), 1),
+        _ => bail!("it has no standard form"),
+    };
     patch.push(Node { name: node.name.clone(), outputs: vec![node.outputs[0]], ..last });
     Ok(opset)
 }
@@ -48,11 +52,7 @@ fn optional_input(patch: &Patch, at: usize) -> Option<Id> {
         .filter(|&input| !dims(patch, input).is_some_and(|dims| dims.contains(&Extent::Fixed(0))))
 }
 
-fn with_epsilon(attributes: &Attributes, node: Node) -> Result<Node> {
-    Ok(node.with("epsilon", attributes.float("epsilon", Some(1e-5))?))
-}
-
-fn deform_conv(patch: &Patch, attributes: &Attributes, modulated: bool) -> Result<Node> {
+fn deform_conv(patch: &Patch, own: DeformConvParameters, modulated: bool) -> Node {
     let node = if modulated {
         let [input, offset, mask, weight] = inputs(patch);
         Node::standard(
@@ -63,54 +63,45 @@ fn deform_conv(patch: &Patch, attributes: &Attributes, modulated: bool) -> Resul
         let [input, offset, weight] = inputs(patch);
         Node::standard("DeformConv", &[input, weight, offset])
     };
-    // In each spelling, the height's value comes first and the width's last.
-    let pair = |name, default| {
-        attributes.ints(name).map(|values| values.map_or([default; 2], |all| [all[0], all[all.len() - 1]]))
-    };
-    let count = |names| attributes.int(attributes.spelling(names), Some(1));
-    Ok(node
-        .with("strides", pair("stride", 1)?)
-        .with("pads", pair("padding", 0)?.repeat(2))
-        .with("dilations", pair("dilation", 1)?)
-        .with("group", count(&["groups", "group"])?)
-        .with("offset_group", count(&["deform_groups", "deformable_groups", "deformable_group"])?))
+    let pair = |sizes: [usize; 2]| sizes.map(|size| size as i64);
+    node.with("strides", pair(own.stride))
+        .with("pads", pair(own.padding).repeat(2))
+        .with("dilations", pair(own.dilation))
+        .with("group", own.groups as i64)
+        .with("offset_group", own.deform_groups as i64)
 }
 
-fn grid_sample(patch: &Patch, attributes: &Attributes) -> Result<(Node, i64)> {
+fn grid_sample(patch: &Patch, own: GridSample) -> (Node, i64) {
     /// A coordinate this far out has all of its taps beyond the edge, however small the image.
     const OUTSIDE: f32 = 8.0;
     let [input, mut grid] = inputs(patch);
     let is_image = [input, grid, patch.node.outputs[0]].iter().any(|&own| patch.likely_rank(own) == Some(4));
-    let choice = |name| attributes.size(name, 0, Some(0));
     let modes =
         if patch.opset() < 20 { ["bilinear", "nearest", "bicubic"] } else { ["linear", "nearest", "cubic"] };
     let (mode, padding) =
-        (modes[choice("interpolation_mode")?], ["zeros", "border", "reflection"][choice("padding_mode")?]);
-    if padding != "reflection" {
+        (modes[own.interpolation as usize], ["zeros", "border", "reflection"][own.padding as usize]);
+    if own.padding != Padding::Reflection {
         // A box with no area gives infinite coordinates, for which runtimes' GridSample reads the wrong pixels.
         let [low, high] = [-OUTSIDE, OUTSIDE].map(|bound| patch.op("CastLike", &[patch.scalar(bound), grid]));
         grid = patch.op("Where", &[patch.op("IsNaN", &[grid]), low, patch.op("Clip", &[grid, low, high])]);
     }
     let node = Node::standard("GridSample", &[input, grid]).with("mode", mode).with("padding_mode", padding);
-    Ok((node.with("align_corners", attributes.flag("align_corners", false)?), if is_image { 16 } else { 20 }))
+    (node.with("align_corners", own.align_corners), if is_image { 16 } else { 20 })
 }
 
-fn roi_align(patch: &Patch, attributes: &Attributes) -> Result<Node> {
+fn roi_align(patch: &Patch, own: RoiAlign) -> Result<Node> {
     let [input, rois] = inputs(patch);
-    ensure!(
-        attributes.text("mode", Some("avg"))? == "avg",
-        "the standard op's \"max\" mode gives other values"
-    );
+    ensure!(!own.takes_max, "the standard op's \"max\" mode gives other values");
     let columns = |which| patch.add(Node::standard("Gather", &[rois, which]).with("axis", 1));
     let images = patch.cast(columns(patch.scalar(0i64)), DType::I64);
     let boxes = patch.op("CastLike", &[columns(patch.list(&[1, 2, 3, 4])), input]);
-    let mode = if attributes.flag("aligned", true)? { "half_pixel" } else { "output_half_pixel" };
+    let mode = if own.aligned { "half_pixel" } else { "output_half_pixel" };
     Ok(Node::standard("RoiAlign", &[input, boxes, images])
         .with("coordinate_transformation_mode", mode)
-        .with("output_height", attributes.int("output_height", Some(7))?)
-        .with("output_width", attributes.int("output_width", Some(7))?)
-        .with("sampling_ratio", attributes.int("sampling_ratio", Some(0))?.max(0))
-        .with("spatial_scale", attributes.float("spatial_scale", Some(1.0))?))
+        .with("output_height", own.bins[0] as i64)
+        .with("output_width", own.bins[1] as i64)
+        .with("sampling_ratio", own.sampling_ratio as i64)
+        .with("spatial_scale", own.scales[0]))
 }
 
 /// GatherND must be told how many axes the images have, which files seldom say. So they are merged into one.
@@ -147,47 +138,43 @@ fn attention(patch: &Patch) -> Node {
     Node::standard("MatMul", &[weights, value])
 }
 
-fn bicubic(patch: &Patch, attributes: &Attributes) -> Result<Node> {
+fn bicubic(patch: &Patch, own: Bicubic) -> Node {
     // A scale that the exporter rounded down would lose a pixel. The kernel allows for it in the same way.
     let nudge = |scale: f32| if (scale * 1024.0).fract() == 0.0 { scale } else { scale * (1.0 + 1e-6) };
-    let scales = attributes.floats("scale_factor")?.unwrap_or_default();
-    let scales = patch.tensor(&HostTensor::new(&[4], &[1.0, 1.0, nudge(scales[0]), nudge(scales[1])]));
+    let scales = patch.tensor(&HostTensor::new(&[4], &[1.0, 1.0, nudge(own.scale[0]), nudge(own.scale[1])]));
     let region = patch.tensor(&HostTensor::new::<f32>(&[0], &[]));
-    let mode = if attributes.flag("align_corners", false)? { "align_corners" } else { "half_pixel" };
+    let mode = if own.align_corners { "align_corners" } else { "half_pixel" };
     let node = Node::standard("Resize", &[patch.node.inputs[0], region, scales]).with("mode", "cubic");
-    Ok(node.with("coordinate_transformation_mode", mode))
+    node.with("coordinate_transformation_mode", mode)
 }
 
-fn layer_norm(patch: &Patch, attributes: &Attributes) -> Result<Node> {
+fn layer_norm(patch: &Patch, own: LayerNorm) -> Result<Node> {
     let [input] = inputs(patch);
     let scale_rank = optional_input(patch, 1).map_or(Some(1), |scale| {
         Some(dims(patch, scale)?.iter().skip_while(|&size| *size == Extent::Fixed(1)).count().max(1))
     });
-    ensure!(
-        patch.node.has("axis") || scale_rank.is_some(),
-        "the file gives neither its axis nor the shape of its scale"
-    );
-    let axis = attributes.int("axis", scale_rank.map(|rank| -(rank as i64)))?;
+    let Some(axis) = own.axis.or(scale_rank.map(|rank| -(rank as i64))) else {
+        bail!("the file gives neither its axis nor the shape of its scale")
+    };
     let shape = patch.add(Node::standard("Shape", &[input]).with("start", axis));
     let mut node = Node::standard("LayerNormalization", &[input]).with("axis", axis);
-    for (at, names, default) in [(1, ["gamma", "weight"], 1f32), (2, ["beta", "bias"], 0.0)] {
-        let (values, fit) = match (optional_input(patch, at), attributes.floats(attributes.spelling(&names))?)
-        {
+    for (at, (stored, default)) in (1..).zip(own.stored.into_iter().zip([1f32, 0.0])) {
+        let (values, fit) = match (optional_input(patch, at), stored) {
             (None, None) => (patch.scalar(default), "Expand"),
             (None, Some(stored)) => (patch.tensor(&HostTensor::new(&[stored.len()], &stored)), "Reshape"),
             (Some(given), _) => (given, "Reshape"),
         };
         node.inputs.push(patch.op(fit, &[patch.op("CastLike", &[values, input]), shape]));
     }
-    with_epsilon(attributes, node)
+    Ok(node.with("epsilon", own.epsilon))
 }
 
-fn nms(patch: &Patch, attributes: &Attributes) -> Result<Node> {
-    ensure!(attributes.int("offset", Some(0))? == 0, "the standard op has no offset of 1");
+fn nms(patch: &Patch, own: PlainNms) -> Result<Node> {
+    ensure!(own.offset == 0, "the standard op has no offset of 1");
     let [boxes, scores] = inputs(patch);
     let [boxes, scores] = [(boxes, &[0][..]), (scores, &[0, 1])]
         .map(|(value, axes)| patch.op("Unsqueeze", &[patch.cast(value, DType::F32), patch.list(axes)]));
-    let threshold = patch.tensor(&HostTensor::new(&[1], &[attributes.float("iou_threshold", None)?]));
+    let threshold = patch.tensor(&HostTensor::new(&[1], &[own.iou_threshold]));
     let rows = patch.op("NonMaxSuppression", &[boxes, scores, patch.list(&[i32::MAX.into()]), threshold]);
     let indices = patch.add(Node::standard("Gather", &[rows, patch.scalar(2i64)]).with("axis", 1));
     Ok(Node::standard("Cast", &[indices])

@@ -54,12 +54,12 @@ fn prepare(original: &Model, target: Target, has_tf32: bool) -> rustops::Result<
     graph::has_static_output_shapes(&prepared.graph);
     let mut model = prepared.graph.write();
 
-    let outputs = |model: &Model| {
-        Vec::from_iter(model.graph.output.iter().map(|own| (own.name().to_owned(), own.dtype())))
-    };
-    let pairs = outputs(&model).into_iter().zip(outputs(original));
-    assert!(pairs.into_iter().all(|(own, old)| own == old || (own.0 == old.0 && old.1.is_none())));
-    assert_eq!(model.graph.output.len(), original.graph.output.len());
+    // A declaration may be filled in, or lose a stale size.
+    let names = |model: &Model| Vec::from_iter(model.graph.output.iter().map(|own| own.name().to_owned()));
+    assert_eq!(names(&model), names(original));
+    for (own, old) in model.graph.output.iter().zip(&original.graph.output) {
+        assert_eq!(own.dtype(), old.dtype().or(own.dtype()), "{:?}", original.graph);
+    }
     // A function sees only its own inputs.
     let functions_are_closed = original.functions.iter().all(|function| {
         let output =
