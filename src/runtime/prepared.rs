@@ -10,11 +10,11 @@ use tracing::{debug, info, warn};
 
 use super::adapter::{Domain, Entry};
 use super::api::call;
-use super::export::hook_is_safe;
 use super::{Runtime, SessionOptions, providers, tensorrt_graph};
 use crate::error::c_text;
 use crate::graph::{self, ExternalFile, Graph, Id, OnnxFile, Prepared, Rewrite, Rows, Settings};
-use crate::memory::room;
+use crate::memory::host;
+use crate::workarounds::ort::shape_hook_is_safe;
 use crate::{Error, Result, ops};
 
 pub(super) const DISABLED_OPTIMIZERS: &str = "optimization.disable_specified_optimizers";
@@ -61,7 +61,7 @@ impl Loadable {
         let external = if is_large { file.move_out_initializers() } else { Vec::new() };
         let bytes = (!is_as_stored).then(|| file.to_bytes()).transpose()?;
         file.drop_weights();
-        room::ensure_room(bytes.as_ref().map_or(0, Vec::len))?;
+        host::ensure_free(bytes.as_ref().map_or(0, Vec::len))?;
         Ok(Self { file, rows, has_static_shapes, replay_obstacle, bytes, external, skips_inputs })
     }
 
@@ -140,7 +140,7 @@ fn commit_from_memory(
 fn our_domain(runtime: &Runtime, skips_inputs: bool) -> Result<&'static Domain> {
     static DOMAINS: [OnceLock<Result<Domain>>; 2] = [OnceLock::new(), OnceLock::new()];
     let entry = |declaration: &'static ops::Declaration| {
-        let infers_shapes = !skips_inputs || hook_is_safe(declaration, runtime.minor_version);
+        let infers_shapes = !skips_inputs || shape_hook_is_safe(declaration, runtime.minor_version);
         Entry { name: declaration.name, declaration, infers_shapes }
     };
     let domain = DOMAINS[usize::from(skips_inputs)].get_or_init(|| {
