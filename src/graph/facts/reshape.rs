@@ -7,10 +7,11 @@ use super::size::{Dependence, Size};
 pub fn reshape(site: &Site) -> Shapes {
     let (old, sizes) = (site.data(0), site.sizes(1)?);
     let copies_zeros = site.int("allowzero", 0) == 0;
+    let is_axis = |size: &Size| old.into_iter().flatten().any(|axis| axis.size == *size);
     let size = |(at, size): (usize, &Size)| match size.number() {
         Some(0) if copies_zeros => Some(old?.get(at)?.size.clone().into()),
         // What a tensor holds may turn out to be 0 or -1.
-        _ if size.dependence() == Dependence::Data && !size.is_count() => {
+        _ if size.dependence() == Dependence::Data && !size.is_count() && !is_axis(size) => {
             Some(Size::derived((site.id, at), [size]).into())
         }
         _ => Some(Axis::from(size.clone())),

@@ -108,7 +108,7 @@ impl Writer<'_> {
             |(name, own): &(String, Attribute)| write_attribute(name, own, &|body| self.body(body));
         onnx::Node {
             name: Some(node.name.clone()).filter(|name| !name.is_empty()),
-            domain: Some(node.domain.clone()),
+            domain: Some(node.domain.clone()).filter(|domain| !domain.is_empty()),
             op_type: Some(node.op.clone()),
             input: names(&node.inputs),
             output: names(&node.outputs),

@@ -111,7 +111,7 @@ pub fn affine_terms(graph: &Graph, reader: &Node, value: Id, channels: usize) ->
 pub fn residual(patch: &Patch, _: &Context) -> Option<()> {
     patch.node.is("Add").then_some(())?;
     let (sums, mut node, _) = sources(patch).find(|(_, node, _)| node.inputs.len() == 3)?;
-    let residual = other_input(patch.node, sums)?;
+    let residual = other_input(patch.node, sums).filter(|&other| patch.constant(other).is_none())?;
     patch.require(patch.likely_rank(residual) == Some(4), "the other term is not known to have four axes")?;
     node.inputs.push(residual);
     patch.finish(node)
