@@ -26,8 +26,8 @@ fn main() -> Result<()> {
     for (precision, case, tolerance) in [("f32", &case, 1e-4), ("tf32", &case, 1e-2), ("f16", &half, 1e-2)] {
         let declaration = find("mmdeploy", "MMCVModulatedDeformConv2d").expect("a registered op");
         let mut op = case.build(declaration)?;
-        op.prepare_cuda(&[false, false, false, true, true]);
         let uploaded = Uploaded::new(case, declaration, &stream)?;
+        uploaded.prepare(&mut *op)?;
         let best = best_time(&stream, || uploaded.queue(&*op, precision == "tf32"))?;
         times.insert(precision.into(), (best.as_secs_f64() * 1e3).into());
 

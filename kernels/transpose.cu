@@ -6,8 +6,6 @@ constexpr int TILE = 32;
 struct Transpose {
     Floats from, to;
     int rows, columns;
-    // Between the matrices of `to`.
-    int to_stride;
 };
 
 // A block for each tile, which goes through shared memory so that both reads and writes are contiguous.
@@ -17,7 +15,7 @@ KERNEL(transpose_tiles, Transpose) {
     int across = (p.columns - 1) / TILE + 1, down = (p.rows - 1) / TILE + 1;
     int left = blockIdx.x % across * TILE, top = blockIdx.x / across % down * TILE;
     long long matrix = blockIdx.x / across / down;
-    Floats from = p.from + matrix * p.rows * p.columns, to = p.to + matrix * p.to_stride;
+    Floats from = p.from + matrix * p.rows * p.columns, to = p.to + matrix * p.rows * p.columns;
     int height = min(TILE, p.rows - top), width = min(TILE, p.columns - left);
 
     int lane = threadIdx.x % TILE;

@@ -18,4 +18,6 @@ pub mod tiling;
 pub mod warp;
 
 pub use shared::SharedSlice;
-pub use system::{Cpu, Host, Scratch, SerialHost, available_threads, prefer_huge_pages};
+pub use system::{
+    Cpu, Host, Scratch, SerialHost, available_threads, initialize_arbitrarily, prefer_huge_pages,
+};

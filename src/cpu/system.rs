@@ -36,6 +36,20 @@ pub fn prefer_huge_pages(start: *mut u8, bytes: usize) {
     }
 }
 
+/// Makes memory fit to be read, with arbitrary contents and at no cost. Zeroing would double the writes of the
+/// kernels that memory bounds.
+///
+/// The compiler must assume that the empty assembly stores to every byte, so none is uninitialised afterwards.
+///
+/// # Safety
+/// The bytes are the caller's to write. Their pages are not under `MADV_FREE`, which could change them later.
+pub unsafe fn initialize_arbitrarily(start: *mut u8, bytes: usize) {
+    // SAFETY: it runs no instruction, which stands for storing whichever bytes are there.
+    unsafe {
+        std::arch::asm!("/* {} {} */", in(reg) start, in(reg) bytes, options(nostack, preserves_flags))
+    };
+}
+
 /// A thread pool and an allocator. ONNX Runtime's are the usual ones.
 ///
 /// # Safety
@@ -136,6 +150,8 @@ impl<'a> Cpu<'a> {
         if bytes > LARGE_SCRATCH {
             prefer_huge_pages(memory.as_ptr(), bytes);
         }
+        // SAFETY: the host has just lent us this many bytes.
+        unsafe { initialize_arbitrarily(memory.as_ptr(), bytes + ALIGNMENT) };
         Ok(Scratch { host: self.host, memory, len: bytes / size_of::<T>(), element: PhantomData })
     }
 }
@@ -167,7 +183,8 @@ impl<T: Pod> Deref for Scratch<'_, T> {
     type Target = [T];
 
     fn deref(&self) -> &[T] {
-        // SAFETY: the allocation has room for the alignment and `len` values, and any bytes are a valid T.
+        // SAFETY: the allocation has room for the alignment and `len` values, it is initialised, and any bytes are a
+        // valid T.
         unsafe { std::slice::from_raw_parts(self.start(), self.len) }
     }
 }

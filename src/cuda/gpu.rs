@@ -16,7 +16,7 @@ use super::modules::Kernel;
 use super::route::{Visit, Waypoint};
 use super::stream::{StreamState, queue_copy};
 use super::workspace::Workspace;
-use super::{Fault, Floats, Gemm, Pointer, View};
+use super::{Buffer, Fault, Floats, Gemm, Pointer, View};
 use crate::tensor::{DType, element_count};
 use crate::{Error, Result, ensure};
 
@@ -82,6 +82,11 @@ impl<'a> Gpu<'a> {
 
     pub fn float_workspace(&self, dtype: DType, shape: &[usize]) -> Result<Floats> {
         Floats::new(dtype, self.allocate(shape, dtype.size())?)
+    }
+
+    /// Memory that outlives the run, for a weight that [`Op::prepare`](crate::ops::Op::prepare) lays out.
+    pub fn buffer(&self, bytes: usize) -> Result<Buffer> {
+        Buffer::on(self.device, bytes)
     }
 
     fn allocate(&self, shape: &[usize], element_size: usize) -> Result<*mut u8> {
@@ -227,7 +232,8 @@ impl<'a> Gpu<'a> {
         if faults.is_empty() { Ok(()) } else { self.wait().and(faults.take()) }
     }
 
-    fn wait(&self) -> Result<()> {
+    /// Waits for the stream.
+    pub fn wait(&self) -> Result<()> {
         // SAFETY: the stream is live.
         unsafe { call!(cuStreamSynchronize(self.stream)) }
     }

@@ -1,7 +1,6 @@
 //! What CUDA kernels share: the driver, streams, modules, workspace, cuBLAS and cuDNN.
 
 mod blas;
-mod constant;
 mod device;
 mod dnn;
 mod driver;
@@ -19,7 +18,6 @@ mod views;
 mod workspace;
 
 pub use blas::{Gemm, Matrix};
-pub use constant::LaidOut;
 pub use device::{DeviceInfo, device_info};
 pub use dnn::{Convolution, ConvolutionTensors};
 pub use faults::Fault;

@@ -12,8 +12,6 @@ pub struct Transpose {
     pub to: Floats,
     pub rows: i32,
     pub columns: i32,
-    /// Between the matrices of `to`.
-    pub to_stride: i32,
 }
 
 impl Gpu<'_> {

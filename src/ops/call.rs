@@ -8,7 +8,7 @@ use half::f16;
 use super::limits::{Allowance, Limit, MAX_ELEMENTS, OUTPUT_VALUES};
 use super::{Declaration, Dim, Op, Shapes};
 use crate::cpu::floats::{Floats, Values, fill_halves};
-use crate::cpu::{Cpu, prefer_huge_pages};
+use crate::cpu::{Cpu, initialize_arbitrarily, prefer_huge_pages};
 use crate::tensor::{DType, Element, HostTensor, element_count};
 use crate::{Error, Result, bail, ensure};
 
@@ -18,15 +18,26 @@ pub struct Tensor<'a> {
     dtype: DType,
     shape: Vec<usize>,
     address: *const u8,
+    is_on_gpu: bool,
     memory: PhantomData<&'a [u8]>,
 }
 
 impl<'a> Tensor<'a> {
     /// # Safety
-    /// Unless it is empty, `address` holds such a tensor, aligned to its element and unchanged for `'a`,
-    /// on the device of the call that it is given to.
+    /// Unless it is empty, `address` holds such a tensor, initialised, aligned to its element and unchanged
+    /// for `'a`. It is in host memory, unless [`on_gpu`](Self::on_gpu) is called before any other method.
     pub unsafe fn new(dtype: DType, shape: Vec<usize>, address: *const u8) -> Self {
-        Self { dtype, shape, address, memory: PhantomData }
+        Self { dtype, shape, address, is_on_gpu: false, memory: PhantomData }
+    }
+
+    /// # Safety
+    /// It is in the memory of the GPU whose calls it is given to.
+    pub unsafe fn on_gpu(self) -> Self {
+        Self { is_on_gpu: true, ..self }
+    }
+
+    pub fn is_on_gpu(&self) -> bool {
+        self.is_on_gpu
     }
 
     pub fn dtype(&self) -> DType {
@@ -49,13 +60,21 @@ impl<'a> Tensor<'a> {
         self.shape.contains(&0)
     }
 
-    /// The memory of a CPU call's tensor, which the [`Cpu`] argument attests.
+    /// Strings have no bytes to show.
+    ///
+    /// # Panics
+    /// If the tensor is on a GPU.
     pub fn bytes(&self, _: &Cpu) -> &'a [u8] {
-        if self.is_empty() {
+        self.host_bytes()
+    }
+
+    pub(super) fn host_bytes(&self) -> &'a [u8] {
+        assert!(!self.is_on_gpu, "the tensor is on a GPU");
+        if self.is_empty() || self.dtype == DType::String {
             // Aligned, so that it can be cast to any element type.
             return bytemuck::cast_slice::<u64, u8>(&[]);
         }
-        // SAFETY: `new`'s caller vouched for the memory.
+        // SAFETY: `new`'s caller vouched for the memory, which is the host's.
         unsafe { std::slice::from_raw_parts(self.address, self.len() * self.dtype.size()) }
     }
 
@@ -98,8 +117,9 @@ impl<'a> From<&'a HostTensor> for Tensor<'a> {
 /// Where a call's outputs go.
 ///
 /// # Safety
-/// `allocate` must return memory for such a tensor on the call's device, aligned to its element,
-/// that stays valid and otherwise unused while `self` lives. An empty tensor may have any address.
+/// `allocate` must return memory for such a tensor on the device of any call that `self` can be given to,
+/// aligned to its element, that stays valid and otherwise unused while `self` lives. It need not be initialised.
+/// An empty tensor may have any address.
 pub unsafe trait Outputs {
     /// Whether the node has this output. An optional one may be left out.
     fn is_wanted(&self, index: usize) -> bool;
@@ -236,7 +256,10 @@ impl<'a> Call<'a, Cpu<'a>> {
         let bytes = len * self.output_dtype(output)?.size();
         prefer_huge_pages(address, bytes);
         // SAFETY: `Outputs` vouches for the memory, and `allocate` hands it out only once.
-        Ok(unsafe { std::slice::from_raw_parts_mut(address, bytes) })
+        unsafe {
+            initialize_arbitrarily(address, bytes);
+            Ok(std::slice::from_raw_parts_mut(address, bytes))
+        }
     }
 
     pub fn output<T: Element>(&self, output: usize, count: Option<usize>) -> Result<&'a mut [T]> {

@@ -1,9 +1,22 @@
 //! A call's tensors as CUDA kernels take them.
 
-use super::{Call, Op};
-use crate::Result;
+use super::{Call, Op, Tensor};
 use crate::cuda::{Floats, Gpu, Ints, Pointer};
 use crate::tensor::{DType, HostTensor};
+use crate::{Result, ensure};
+
+impl Tensor<'_> {
+    /// # Panics
+    /// If the tensor is not on a GPU.
+    pub fn gpu_floats(&self) -> Result<Floats> {
+        self.gpu_view(Floats::new)
+    }
+
+    fn gpu_view<V>(&self, new: fn(DType, *const u8) -> Result<V>) -> Result<V> {
+        assert!(self.is_on_gpu(), "the tensor is on the host");
+        new(self.dtype(), self.address())
+    }
+}
 
 impl Call<'_, Gpu<'_>> {
     /// Queues the op's work on the stream.
@@ -28,21 +41,15 @@ impl Call<'_, Gpu<'_>> {
     }
 
     fn view<V>(&self, input: usize, new: fn(DType, *const u8) -> Result<V>) -> Result<V> {
-        assert!(!self.declaration.host_inputs.contains(&input), "{} is on the host", self.name(input));
-        let tensor = self.input(input)?;
-        new(tensor.dtype(), tensor.address()).map_err(|error| error.within(self.name(input)))
+        self.input(input)?.gpu_view(new).map_err(|error| error.within(self.name(input)))
     }
 
     /// A copy of one of the declaration's `host_inputs`.
     pub fn host_input(&self, input: usize) -> Result<HostTensor> {
-        assert!(self.declaration.host_inputs.contains(&input), "{} is on the GPU", self.name(input));
         let tensor = self.input(input)?;
+        ensure!(tensor.dtype() != DType::String, "{} must hold numbers", self.name(input));
         let mut copy = HostTensor::try_filled(tensor.dtype(), tensor.shape(), 0)?;
-        if !tensor.is_empty() {
-            let bytes = copy.bytes_mut();
-            // SAFETY: whoever made the call put this input in host memory, as it is declared.
-            bytes.copy_from_slice(unsafe { std::slice::from_raw_parts(tensor.address(), bytes.len()) });
-        }
+        copy.bytes_mut().copy_from_slice(tensor.host_bytes());
         Ok(copy)
     }
 

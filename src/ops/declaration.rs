@@ -1,7 +1,7 @@
 //! What an op tells the rest of the program about itself.
 
 use super::standalone::Case;
-use super::{Attributes, Call, Dim, Shapes, Tensor};
+use super::{Attributes, Call, Constants, Device, Dim, Shapes, Tensor};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
 use crate::tensor::DType;
@@ -12,9 +12,8 @@ pub const FLOATS: &[DType] = &[DType::F32, DType::F16];
 /// An op's names and signature. It is the only description: registration, rewriting and the docs all read it.
 pub struct Declaration {
     pub name: &'static str,
-    /// Other names that exporters write for it.
-    pub aliases: &'static [&'static str],
-    /// The domains that exporters write it in. `""` is ONNX's default domain.
+    /// The domains that it is registered in. `""` is ONNX's default domain. `names.rs` has the other names
+    /// and domains of our own ops.
     pub domains: &'static [&'static str],
     /// Whether the name alone identifies it, as it does for TensorRT. Then rewriting accepts any domain.
     pub any_domain: bool,
@@ -48,7 +47,6 @@ impl Declaration {
         let domains = &["mmdeploy", "mmcv"];
         Self {
             name,
-            aliases: &[],
             domains,
             any_domain: true,
             types: FLOATS,
@@ -68,15 +66,6 @@ impl Declaration {
 
     pub fn has_cuda(&self) -> bool {
         self.cuda_example.is_some()
-    }
-
-    pub fn names(&self) -> impl Iterator<Item = &'static str> {
-        std::iter::once(self.name).chain(self.aliases.iter().copied())
-    }
-
-    pub fn answers_to(&self, domain: &str, name: &str) -> bool {
-        let domain = if domain == "ai.onnx" { "" } else { domain };
-        self.names().any(|own| own == name) && (self.any_domain || self.domains.contains(&domain))
     }
 
     /// The input whose element type picks the op's variant.
@@ -149,13 +138,18 @@ pub trait Op: Send + Sync {
         None
     }
 
-    /// Does once, before any CPU run, the work that depends only on constant inputs.
+    /// Does once, before any run, the work that depends only on constant inputs, such as packing weights.
+    fn prepare(&mut self, constants: &mut Constants) -> Result<()> {
+        match constants.device {
+            Device::Cpu(cpu) => self.prepare_cpu(&cpu, constants.loaded()),
+            Device::Cuda { .. } => Ok(()),
+        }
+    }
+
+    /// Shorthand for a [`prepare`](Self::prepare) that has work only on the CPU. Nothing else calls it.
     fn prepare_cpu(&mut self, _cpu: &Cpu, _constants: &[Option<Tensor>]) -> Result<()> {
         Ok(())
     }
-
-    /// Says, before any run on a GPU, which inputs are the same in every run.
-    fn prepare_cuda(&mut self, _is_constant: &[bool]) {}
 
     /// Checks the inputs, and writes every element of every output.
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()>;

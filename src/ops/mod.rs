@@ -2,22 +2,25 @@
 
 mod attributes;
 mod call;
+mod constants;
 mod cuda_call;
 mod declaration;
 mod limits;
+mod names;
 mod self_check;
 mod shape;
 pub mod standalone;
-mod uploaded;
 mod window;
 
 pub use attributes::{Attribute, Attributes, NO_TF32};
 pub use call::{Call, Outputs, Tensor};
+pub(crate) use constants::PreparedOp;
+pub use constants::{Constants, Device};
 pub use declaration::{Declaration, FLOATS, Op, OutputSizes, Port, PortType};
 pub use limits::MAX_ELEMENTS;
 pub use self_check::self_check;
 pub use shape::{Dim, Shapes};
-pub use uploaded::Uploaded;
+pub use standalone::Uploaded;
 
 cfg_if::cfg_if! {
     if #[cfg(feature = "server")] {

@@ -1,5 +1,8 @@
 //! The list of our ops.
 
+use std::collections::HashMap;
+use std::sync::LazyLock;
+
 use super::{
     Declaration, attention, bev_pool, channels_last, conv, deform_attention, deform_conv, grid_sample,
     indexing, nms, normalize, resample, roi_align, scan,
@@ -40,5 +43,7 @@ pub fn registry() -> impl Iterator<Item = &'static Declaration> {
 
 /// The op that a node of this domain and type means, if it is one of ours.
 pub fn find(domain: &str, name: &str) -> Option<&'static Declaration> {
-    registry().find(|op| op.answers_to(domain, name))
+    static BY_NAME: LazyLock<HashMap<&str, &Declaration>> =
+        LazyLock::new(|| registry().flat_map(|op| op.names().map(move |name| (name, op))).collect());
+    BY_NAME.get(name).copied().filter(|op| op.answers_to(domain, name))
 }

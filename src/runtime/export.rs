@@ -1,6 +1,6 @@
 //! Op libraries: ops registered under their exporters' domains, in whatever ORT loads them.
 
-use std::collections::BTreeSet;
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::sync::OnceLock;
 
@@ -89,13 +89,12 @@ pub(super) unsafe fn adopt(base: &OrtApiBase) -> Result<u32> {
 }
 
 fn exporters_domains(declarations: &[&'static Declaration], minor: u32) -> Result<Vec<Domain>> {
-    let names: BTreeSet<_> = declarations.iter().flat_map(|op| op.domains).collect();
-    let entries = |&declaration: &&'static Declaration| {
+    let mut domains = BTreeMap::<_, Vec<_>>::new();
+    for &declaration in declarations {
         let infers_shapes = hook_is_safe(declaration, minor);
-        declaration.names().map(move |name| Entry { name, declaration, infers_shapes })
-    };
-    let domain = |name: &&str| {
-        Domain::new(name, declarations.iter().filter(|op| op.domains.contains(name)).flat_map(entries))
-    };
-    names.into_iter().map(domain).collect()
+        for (domain, name) in declaration.qualified_names() {
+            domains.entry(domain).or_default().push(Entry { name, declaration, infers_shapes });
+        }
+    }
+    domains.into_iter().map(|(name, entries)| Domain::new(name, entries)).collect()
 }

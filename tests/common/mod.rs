@@ -43,7 +43,7 @@ pub fn seeded(cases: u32) -> Config {
     Config { cases, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Config::default() }
 }
 
-fn declaration(op: &str) -> &'static Declaration {
+pub fn declaration(op: &str) -> &'static Declaration {
     find("mmdeploy", op).or(private_registry().find(|own| own.name == op)).expect("a registered op")
 }
 
@@ -57,7 +57,7 @@ pub fn run_everywhere(op: &str, case: &Case) -> Vec<(String, Result<Vec<HostTens
             let cpu = Cpu { host: &SerialHost, level, threads };
             let outputs = case.build(declaration).and_then(|mut built| {
                 if prepared {
-                    built.prepare_cpu(&cpu, &case.tensors())?;
+                    case.prepare_cpu(&mut *built, cpu)?;
                 }
                 case.run_cpu(declaration, &*built, cpu)
             });

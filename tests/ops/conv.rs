@@ -2,11 +2,10 @@
 
 use proptest::array::{uniform2, uniform4};
 use proptest::prelude::*;
-use rustops::ops::conv::{pack_transposed_weight, pack_weight};
 use rustops::ops::standalone::Case;
 use rustops::tensor::HostTensor;
 
-use crate::common::{Expected, assert_outputs, assert_refused, seeded};
+use crate::common::{Expected, assert_outputs, assert_refused, declaration, seeded};
 
 #[derive(Clone, Debug)]
 struct Layer {
@@ -114,8 +113,8 @@ impl Layer {
             };
             (0..channels * kh * kw).filter_map(product).sum()
         };
-        let packed = HostTensor::new(weight.shape(), &pack_weight(weight.values(), self.outputs));
-        let (case, expected) = self.case(self.shape(), [image, packed], sum);
+        let (case, expected) = self.case(self.shape(), [image, weight], sum);
+        let case = case.packed(declaration("PackedConv")).unwrap();
         let ints = |sizes: &[usize]| sizes.iter().map(|&size| size as i64).collect::<Vec<_>>();
         (
             case.ints("strides", &ints(&self.strides))
@@ -155,8 +154,8 @@ proptest! {
             let pixel = |c: usize| pixels[((n * channels + c) * height + y / 2) * width + x / 2];
             (0..channels).map(|c| weights[(c * outputs + m) * 4 + y % 2 * 2 + x % 2] * pixel(c)).sum()
         };
-        let packed = HostTensor::new(&[outputs, channels, 2, 2], &pack_transposed_weight(weight.values(), channels));
-        let (case, expected) = layer.case([images, outputs, 2 * height, 2 * width], [image, packed], sum);
+        let (case, expected) = layer.case([images, outputs, 2 * height, 2 * width], [image, weight], sum);
+        let case = case.packed(declaration("PackedUpConv")).unwrap();
         assert_outputs("PackedUpConv", &case, &[expected], 2e-5);
     }
 }

@@ -3,7 +3,7 @@
 use proptest::array::uniform2;
 use proptest::prelude::*;
 use rustops::ops::standalone::Case;
-use rustops::ops::{Attribute, Op, find};
+use rustops::ops::{Attribute, Op, Uploaded, find};
 use rustops::tensor::HostTensor;
 
 use crate::common::simulator::plant_bug;
@@ -249,16 +249,15 @@ fn on_the_simulator_a_mask_that_stays_logits_fails_the_fused_form() {
 fn on_the_simulator_a_constant_weight_is_laid_out_once() {
     let (declaration, case, stream) = (find("mmdeploy", V2).unwrap(), PLAIN.case(), crate::common::stream());
     let mut op = case.build(declaration).unwrap();
+    let uploaded = Uploaded::new(&case, declaration, &stream).unwrap();
     let run = |op: &dyn Op| {
         crate::common::simulator().take_activity();
-        (
-            case.run_cuda(declaration, op, &stream).unwrap(),
-            crate::common::simulator().take_activity().launches,
-        )
+        uploaded.queue(op, false).unwrap();
+        (uploaded.download().unwrap(), crate::common::simulator().take_activity().launches)
     };
     let (outputs, launches) = run(&*op);
-    op.prepare_cuda(&[true; 5]);
-    assert_eq!([run(&*op), run(&*op)], [(outputs.clone(), launches), (outputs, launches - 1)]);
+    uploaded.prepare(&mut *op).unwrap();
+    assert_eq!([run(&*op), run(&*op)], [(outputs.clone(), launches - 1), (outputs, launches - 1)]);
 }
 
 #[test]

@@ -49,15 +49,10 @@ fn every_op_has_a_section_that_names_all_of_it() {
     for op in registry() {
         let text = sections.get(op.name).unwrap_or_else(|| panic!("{} has no section", op.name));
         let ports = op.inputs.iter().chain(op.outputs).map(|port| port.name);
-        let domains = op.domains.iter().map(|&domain| if domain.is_empty() { "\"\"" } else { domain });
+        let domains = op.qualified_names().map(|(domain, _)| if domain.is_empty() { "\"\"" } else { domain });
         let attributes = attribute_names(op);
-        let names = op
-            .aliases
-            .iter()
-            .copied()
-            .chain(domains)
-            .chain(ports)
-            .chain(attributes.iter().map(String::as_str));
+        let fixed: Vec<_> = op.names().skip(1).chain(domains).chain(ports).collect();
+        let names = fixed.into_iter().chain(attributes.iter().map(String::as_str));
         missing.extend(
             names
                 .filter(|name| !text.contains(&format!("`{name}`")))

@@ -4,7 +4,6 @@ use std::time::Instant;
 
 use rustops::cpu::simd::supported_levels;
 use rustops::cpu::{Cpu, SerialHost};
-use rustops::ops::conv::pack_weight;
 use rustops::ops::standalone::Case;
 use rustops::ops::{private_registry, registry};
 use rustops::tensor::HostTensor;
@@ -17,11 +16,10 @@ fn main() -> rustops::Result<()> {
     let deformable = deformable.input(random(&[1, 9, 46, 80])).input(random(&[256, 256, 3, 3]));
     let mut plain = |kernel: usize| {
         let weight = random(&[256, 256, kernel, kernel]);
-        let packed = HostTensor::new(weight.shape(), &pack_weight(weight.values(), 256));
         Case::default()
             .ints("pads", &[kernel as i64 / 2; 4])
             .input(image.clone())
-            .input(packed)
+            .input(weight)
             .input(bias.clone())
     };
     let cases =
@@ -36,8 +34,9 @@ fn main() -> rustops::Result<()> {
         for (name, case) in &cases {
             let declaration =
                 registry().chain(private_registry()).find(|op| op.name == *name).expect("our op");
+            let case = case.clone().packed(declaration)?;
             let mut op = case.build(declaration)?;
-            op.prepare_cpu(&cpu, &case.tensors())?;
+            case.prepare_cpu(&mut *op, cpu)?;
             let mut best = f64::INFINITY;
             for _ in 0..10 {
                 let start = Instant::now();

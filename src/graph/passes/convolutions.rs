@@ -8,10 +8,10 @@ use super::Editor;
 use super::workload::share_of;
 use crate::cpu::simd::lanes;
 use crate::graph::DOMAIN;
+use crate::graph::declaration_of;
 use crate::graph::onnx::Node;
 use crate::graph::values::{is_whole, shape_of};
 use crate::ops::Attributes;
-use crate::ops::conv::{pack_transposed_weight, pack_weight};
 use crate::tensor::{DType, HostTensor};
 
 pub const CONV: &str = "PackedConv";
@@ -146,7 +146,7 @@ pub fn pack(editor: &mut Editor, index: usize, packed: &mut HashMap<(String, boo
     let mut node = editor.node(index).filter(|node| node.is_ours(CONV) || node.is_ours(UP_CONV))?.clone();
     let key = (editor.original(node.input.get(1)?).to_owned(), node.is_ours(UP_CONV));
     if !packed.contains_key(&key) {
-        let weight = packed_weight(&editor.floats(&node.input[1], usize::MAX)?, key.1)?;
+        let weight = packed_weight(&node, &editor.floats(&node.input[1], usize::MAX)?)?;
         packed.insert(key.clone(), editor.add_constant(&weight));
     }
     node.input[1] = packed[&key].clone();
@@ -154,12 +154,7 @@ pub fn pack(editor: &mut Editor, index: usize, packed: &mut HashMap<(String, boo
     Some(())
 }
 
-fn packed_weight(weight: &HostTensor, is_transposed: bool) -> Option<HostTensor> {
-    let &[first @ (1..), second @ (1..), height @ (1..), width @ (1..)] = weight.shape() else { return None };
-    Some(match is_transposed {
-        false => HostTensor::new(weight.shape(), &pack_weight(weight.values(), first)),
-        true => {
-            HostTensor::new(&[second, first, height, width], &pack_transposed_weight(weight.values(), first))
-        }
-    })
+fn packed_weight(node: &Node, weight: &HostTensor) -> Option<HostTensor> {
+    let attributes = Attributes(&|name| node.get(name));
+    Some(declaration_of(node)?.packed_constants(&attributes, &[None, Some(weight)]).ok()?.pop()?.1)
 }

@@ -53,11 +53,8 @@ impl BevPool {
     fn build(attributes: &Attributes) -> Result<Box<dyn Op>> {
         let layers = attributes.int("output_z", Some(1))?;
         ensure!(layers == 1, "attribute 'output_z' must be 1, not {layers}");
-        let side = |names| attributes.size(attributes.spelling(names), 1, Some(128));
-        Ok(Box::new(Self {
-            height: side(&["output_height", "out_height"])?,
-            width: side(&["output_width", "out_width"])?,
-        }))
+        let side = |name| attributes.size(attributes.spelling_of(OPS[0].name, name), 1, Some(128));
+        Ok(Box::new(Self { height: side("output_height")?, width: side("output_width")? }))
     }
 
     fn sizes<Device>(&self, call: &Call<Device>) -> Result<Sizes> {

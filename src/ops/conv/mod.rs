@@ -9,13 +9,11 @@ use std::sync::OnceLock;
 use output::Output;
 
 use super::window::{Axis, activation};
-use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
+use super::{Attributes, Call, Constants, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::epilogue::Activation;
 use crate::cpu::{Cpu, SharedSlice};
-use crate::tensor::DType;
+use crate::tensor::{DType, HostTensor};
 use crate::{Result, bail, ensure};
-
-pub use direct::{pack_transposed_weight, pack_weight};
 
 const fn declare(name: &'static str, build: fn(&Attributes) -> Result<Box<dyn Op>>) -> Declaration {
     const INPUTS: &[Port] =
@@ -29,7 +27,7 @@ const fn declare(name: &'static str, build: fn(&Attributes) -> Result<Box<dyn Op
     }
 }
 
-/// Both take a constant weight of the shape that Conv gives it, whose values have been packed.
+/// Both take a constant weight of the shape that Conv gives it, whose values [`Op::prepare`] has packed.
 pub const OPS: &[Declaration] = &[
     declare("PackedConv", |attributes| Conv::build(attributes, false)),
     // A ConvTranspose whose 2x2 kernel and stride make four pointwise convolutions.
@@ -146,6 +144,23 @@ impl Op for Conv {
             }
         }
         vec![Some(dims)]
+    }
+
+    fn prepare(&mut self, constants: &mut Constants) -> Result<()> {
+        constants.replace(WEIGHT, |weight| {
+            let (DType::F32, &[first @ (1..), second @ (1..), height @ (1..), width @ (1..)]) =
+                (weight.dtype(), weight.shape())
+            else {
+                bail!("{} weight {:?} is not valid", weight.dtype(), weight.shape());
+            };
+            Ok(match self.doubles {
+                false => HostTensor::new(weight.shape(), &direct::pack_weight(weight.values(), first)),
+                true => HostTensor::new(
+                    &[second, first, height, width],
+                    &direct::pack_transposed_weight(weight.values(), first),
+                ),
+            })
+        })
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {

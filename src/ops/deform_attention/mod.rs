@@ -30,7 +30,6 @@ pub const OPS: &[Declaration] = &[
         })
     },
     Declaration {
-        domains: &["mmdeploy", "mmcv", "nvidia", "trt", "trt.plugins", "com.nvidia"],
         inputs: INPUTS,
         outputs: OUTPUT,
         cuda_example: Some(cuda::example),

@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::layout::Layout;
 use super::{Filter, Geometry};
 use crate::cpu::epilogue::Activation;
-use crate::cuda::{BLOCK, Floats, Gemm, Gpu, Grid, LaidOut, Matrix, Transpose, View};
+use crate::cuda::{BLOCK, Buffer, Floats, Gemm, Gpu, Grid, Matrix, Transpose, View};
 use crate::ops::MAX_ELEMENTS;
 use crate::ops::channels_last::{Combination, Operand};
 use crate::tensor::DType;
@@ -108,6 +108,36 @@ struct Convolution<'a> {
     sums: Floats,
 }
 
+/// A constant weight with its channels last, in the type that the node computes in.
+pub struct OrderedWeight {
+    filter: Filter,
+    dtype: DType,
+    buffer: Buffer,
+}
+
+impl OrderedWeight {
+    /// # Safety
+    /// `weight` has the filter's sizes.
+    pub unsafe fn new(gpu: &Gpu, filter: Filter, weight: Floats, dtype: DType) -> Result<Self> {
+        let shape = filter.weight_shape();
+        let buffer = gpu.buffer(shape.iter().product::<usize>() * dtype.size())?;
+        // SAFETY: both have that shape.
+        unsafe { put_channels_last(gpu, weight, Floats::new(dtype, buffer.address())?, shape) }?;
+        gpu.wait().map(|()| Self { filter, dtype, buffer })
+    }
+
+    fn values(&self, filter: Filter, dtype: DType) -> Result<Floats> {
+        ensure!(self.filter == filter && self.dtype == dtype, "the weight must be a constant");
+        Floats::new(dtype, self.buffer.address())
+    }
+}
+
+impl Filter {
+    fn weight_shape(&self) -> [usize; 3] {
+        [self.output_channels, self.channels / self.groups, self.taps()]
+    }
+}
+
 /// `kept` is for a weight that is a constant.
 ///
 /// # Safety
@@ -116,7 +146,7 @@ pub unsafe fn convolve(
     gpu: &Gpu,
     geometry: &Geometry,
     operands: &Operands,
-    kept: Option<&LaidOut>,
+    kept: Option<&OrderedWeight>,
 ) -> Result<()> {
     let Geometry { images, filter, .. } = *geometry;
     if images == 0 {
@@ -146,11 +176,11 @@ pub unsafe fn convolve(
 
     // SAFETY: every chunk lies inside the operands, and fits the workspace.
     unsafe {
-        let shape = [filter.output_channels, filter.channels / filter.groups, filter.taps()];
+        let shape = filter.weight_shape();
         let order = |to| put_channels_last(gpu, operands.weight, to, shape);
         let weight = match kept {
             _ if operands.weight_layout == Layout::ChannelsLast => operands.weight,
-            Some(kept) => kept.get(gpu, dtype, filter.output_channels * depth, order)?,
+            Some(kept) => kept.values(filter, dtype)?,
             None => gpu.float_workspace(dtype, &shape).and_then(|to| order(to).map(|()| to))?,
         };
         let sums = match dtype == DType::F16 && !operands.bias.address().is_null() {
@@ -181,7 +211,7 @@ unsafe fn put_channels_last(
 ) -> Result<()> {
     let (rows, columns) = (channels as i32, pixels as i32);
     // SAFETY: the caller's tensors have that shape.
-    unsafe { gpu.transpose(count, &Transpose { from, to, rows, columns, to_stride: rows * columns }) }
+    unsafe { gpu.transpose(count, &Transpose { from, to, rows, columns }) }
 }
 
 impl Convolution<'_> {

@@ -10,20 +10,18 @@ use super::limits::SAMPLES;
 use super::shape::map_size;
 use super::standalone::Case;
 use super::window::{Axis, activation};
-use super::{Attribute, Attributes, Call, Declaration, Dim, Op, Port, Shapes, Tensor};
+use super::{Attribute, Attributes, Call, Constants, Declaration, Device, Dim, Op, Port, Shapes, Tensor};
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Activation;
 use crate::cpu::planes::Frame;
-use crate::cuda::{Floats, Gpu, LaidOut};
+use crate::cuda::{Floats, Gpu};
 use crate::tensor::HostTensor;
 use crate::{Result, bail, ensure};
 
-const DOMAINS: &[&str] = &["mmdeploy", "mmcv", ""];
+const MODULATED: &str = "MMCVModulatedDeformConv2d";
 
 pub const OPS: &[Declaration] = &[
     Declaration {
-        aliases: &["ModulatedDeformConv2d"],
-        domains: DOMAINS,
         inputs: &[
             Port::main("input"),
             Port::any("offset"),
@@ -33,10 +31,9 @@ pub const OPS: &[Declaration] = &[
         ],
         outputs: &[Port::main("output")],
         cuda_example: Some(|rng| example(rng, true)),
-        ..Declaration::new("MMCVModulatedDeformConv2d", |attributes| DeformConv::build(attributes, true))
+        ..Declaration::new(MODULATED, |attributes| DeformConv::build(attributes, true))
     },
     Declaration {
-        domains: DOMAINS,
         inputs: &[Port::main("input"), Port::any("offset"), Port::any("weight")],
         outputs: &[Port::main("output")],
         cuda_example: Some(|rng| example(rng, false)),
@@ -157,13 +154,13 @@ impl DeformConvParameters {
             }
             Some(other) => bail!("attribute '{name}' must be (height, width), not {other:?}"),
         };
-        let count = |names| attributes.size(attributes.spelling(names), 1, Some(1));
+        let count = |name| attributes.size(attributes.spelling_of(MODULATED, name), 1, Some(1));
         Ok(Self {
             stride: pair("stride", 1)?,
             padding: pair("padding", 0)?,
             dilation: pair("dilation", 1)?,
-            groups: count(&["groups", "group"])?,
-            deform_groups: count(&["deform_groups", "deformable_groups", "deformable_group"])?,
+            groups: count("groups")?,
+            deform_groups: count("deform_groups")?,
         })
     }
 }
@@ -183,7 +180,7 @@ struct DeformConv {
     /// Present when the weight is a constant.
     packed: Option<cpu::PackedWeight>,
     /// The same on a GPU.
-    ordered: Option<LaidOut>,
+    ordered: Option<cuda::OrderedWeight>,
 }
 
 impl DeformConv {
@@ -289,15 +286,19 @@ impl Op for DeformConv {
         if self.modulated { &[INPUT, OFFSET, MASK] } else { &[INPUT, OFFSET] }
     }
 
-    fn prepare_cpu(&mut self, cpu: &Cpu, constants: &[Option<Tensor>]) -> Result<()> {
-        if let Some(Some(weight)) = constants.get(self.weight_input()) {
-            self.packed = Some(self.pack(cpu, weight)?);
+    fn prepare(&mut self, constants: &mut Constants) -> Result<()> {
+        let Some(weight) = constants.get(self.weight_input()) else { return Ok(()) };
+        match constants.device {
+            Device::Cpu(cpu) => self.packed = Some(self.pack(&cpu, weight)?),
+            Device::Cuda { .. } if self.weight_layout == Layout::ChannelsLast => {}
+            Device::Cuda { gpu, main } => {
+                let filter = self.filter(weight.shape())?;
+                let values = weight.gpu_floats().map_err(|error| error.within("weight"))?;
+                // SAFETY: the filter has the weight's sizes.
+                self.ordered = Some(unsafe { cuda::OrderedWeight::new(gpu, filter, values, main) }?);
+            }
         }
         Ok(())
-    }
-
-    fn prepare_cuda(&mut self, is_constant: &[bool]) {
-        self.ordered = is_constant.get(self.weight_input()).is_some_and(|&is| is).then(LaidOut::default);
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {

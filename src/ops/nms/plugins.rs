@@ -8,7 +8,6 @@ use crate::tensor::DType;
 use crate::{Result, bail};
 
 const INPUTS: &[Port] = &[Port::main("boxes"), Port::any("scores")];
-const NVIDIA_DOMAINS: &[&str] = &["mmdeploy", "mmcv", "TRT", ""];
 
 pub const UPRIGHT: Declaration = Declaration {
     inputs: INPUTS,
@@ -33,7 +32,6 @@ pub const BEV: Declaration = Declaration { name: "TRTBatchedBEVNMS", ..ROTATED }
 const COUNT: Port = Port::fixed("num_detections", DType::I32);
 
 pub const EFFICIENT: Declaration = Declaration {
-    domains: NVIDIA_DOMAINS,
     inputs: &[INPUTS[0], INPUTS[1], Port::any("anchors").optional()],
     outputs: &[
         COUNT,
@@ -46,7 +44,6 @@ pub const EFFICIENT: Declaration = Declaration {
 };
 
 pub const NVIDIA_DYNAMIC: Declaration = Declaration {
-    domains: NVIDIA_DOMAINS,
     inputs: INPUTS,
     outputs: &[COUNT, Port::main("nmsed_boxes"), Port::main("nmsed_scores"), Port::main("nmsed_classes")],
     cuda_example: Some(examples::nvidia),

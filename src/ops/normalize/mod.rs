@@ -19,8 +19,6 @@ const LAYER_NORM: Declaration = Declaration {
 
 pub const OPS: &[Declaration] = &[
     Declaration {
-        aliases: &["MMCVInstanceNormalization"],
-        domains: &["mmdeploy", "mmcv", ""],
         inputs: &[Port::main("input"), Port::any("scale"), Port::any("bias")],
         outputs: &[Port::main("output")],
         cuda_example: Some(|rng| example(rng, [2, 3, 2500], 3)),
@@ -28,12 +26,7 @@ pub const OPS: &[Declaration] = &[
             Ok(Box::new(InstanceNorm::parse(attributes)?))
         })
     },
-    Declaration {
-        name: "LayerNorm",
-        domains: &["mmdeploy", "mmcv", "", "TRT", "trt", "trt.plugins", "nvidia", "com.nvidia"],
-        any_domain: false,
-        ..LAYER_NORM
-    },
+    Declaration { name: "LayerNorm", any_domain: false, ..LAYER_NORM },
     LAYER_NORM,
 ];
 
@@ -115,11 +108,11 @@ pub struct LayerNorm {
 
 impl LayerNorm {
     pub fn parse(attributes: &Attributes) -> Result<Self> {
-        let stored = |names| attributes.floats(attributes.spelling(names));
+        let stored = |name| attributes.floats(attributes.spelling_of("LayerNorm", name));
         Ok(Self {
             epsilon: read_epsilon(attributes)?,
             axis: attributes.ints("axis")?.map(|_| attributes.int("axis", None)).transpose()?,
-            stored: [stored(&["gamma", "weight"])?, stored(&["beta", "bias"])?],
+            stored: [stored("gamma")?, stored("beta")?],
         })
     }
 

@@ -18,7 +18,6 @@ pub const OPS: &[Declaration] = &[
         ..Declaration::new("TRTBicubicInterpolate", |attributes| Ok(Box::new(Bicubic::parse(attributes)?)))
     },
     Declaration {
-        aliases: &["MMCVCARAFENaive"],
         inputs: &[Port::main("input"), Port::any("masks")],
         outputs: OUTPUT,
         cuda_example: Some(carafe::example),

@@ -6,9 +6,9 @@ use ort::sys;
 
 use super::host::SessionHost;
 use super::{Provider, Variant, attributes};
-use crate::cpu::{Cpu, SerialHost};
+use crate::cpu::Cpu;
 use crate::cuda::{Gpu, Waypoint};
-use crate::ops::{Attributes, Call, Declaration, NO_TF32, Op, Outputs, Tensor};
+use crate::ops::{Attributes, Call, Declaration, NO_TF32, Outputs, PreparedOp, Tensor};
 use crate::runtime::api::{call, describe, get, signed, status_of};
 use crate::tensor::DType;
 use crate::{Error, Result};
@@ -17,7 +17,8 @@ struct Kernel {
     /// Names the node in errors.
     label: String,
     declaration: &'static Declaration,
-    op: Box<dyn Op>,
+    op: PreparedOp,
+    main: DType,
     provider: Provider,
     /// Which outputs the node names.
     wanted: Vec<bool>,
@@ -66,7 +67,7 @@ impl Kernel {
     /// # Safety
     /// `info` is live.
     unsafe fn new(variant: &Variant, info: *const sys::OrtKernelInfo) -> Result<Self> {
-        let Variant { declaration, provider, .. } = *variant;
+        let Variant { declaration, provider, main, .. } = *variant;
         // SAFETY: only `info` is read, and constants live as long as the session.
         unsafe {
             let output_name =
@@ -79,22 +80,20 @@ impl Kernel {
                 name => format!("{} node '{name}'", declaration.name),
             };
             let build = || {
-                let mut op = (declaration.build)(&Attributes(&|name| attributes::of_kernel(info, name)))?;
+                let op = (declaration.build)(&Attributes(&|name| attributes::of_kernel(info, name)))?;
                 let constants: Vec<_> =
                     (0..get!(KernelInfo_GetInputCount(info))?).map(|i| constant(info, i)).collect();
                 match provider {
-                    Provider::Cpu => op.prepare_cpu(&Cpu::new(&SerialHost), &constants)?,
-                    Provider::Cuda => {
-                        op.prepare_cuda(&constants.iter().map(Option::is_some).collect::<Vec<_>>())
-                    }
+                    Provider::Cpu => PreparedOp::for_cpu(op, &constants),
+                    Provider::Cuda => Ok(PreparedOp::for_cuda(op, &constants)),
                 }
-                Ok(op)
             };
             let op = build().map_err(|error: Error| error.within(&label))?;
             Ok(Self {
                 label,
                 declaration,
                 op,
+                main,
                 provider,
                 refuses_tf32: attributes::of_kernel(info, NO_TF32).is_some(),
                 // Each session has a logger of its own, and nothing else tells sessions apart.
@@ -109,21 +108,28 @@ impl Kernel {
     unsafe fn run(&self, context: *mut sys::OrtKernelContext) -> Result<()> {
         // SAFETY: the context holds its inputs until the callback returns.
         let inputs = unsafe {
-            let input = |index| tensor(get!(KernelContext_GetInput(context, index))?);
-            let inputs: Result<_> = (0..get!(KernelContext_GetInputCount(context))?).map(input).collect();
+            let input = |index| {
+                let is_on_gpu =
+                    self.provider == Provider::Cuda && !self.declaration.host_inputs.contains(&index);
+                let tensor = tensor(get!(KernelContext_GetInput(context, index))?)?;
+                Ok(tensor.map(|tensor| if is_on_gpu { tensor.on_gpu() } else { tensor }))
+            };
+            let inputs: Result<Vec<_>> =
+                (0..get!(KernelContext_GetInputCount(context))?).map(input).collect();
             inputs?
         };
         let outputs = ContextOutputs { context, wanted: &self.wanted };
-        let op = &*self.op;
         match self.provider {
             Provider::Cpu => {
                 // SAFETY: the context outlives the call.
                 let host = unsafe { SessionHost::new(context) };
+                let op = self.op.on_cpu();
                 op.run_cpu(&Call::new(Cpu::new(&host), self.declaration, op, inputs, &outputs)?)
             }
             Provider::Cuda => {
                 // SAFETY: as above.
                 let gpu = unsafe { self.gpu(context) }?;
+                let op = self.op.on_cuda(&gpu, self.main, &inputs)?;
                 Call::new(gpu, self.declaration, op, inputs, &outputs)?.run(op)
             }
         }

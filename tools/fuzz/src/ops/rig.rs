@@ -52,7 +52,7 @@ impl Setup {
         let cpu = Cpu { host: &rig, level: self.level, threads: self.threads };
         let result = case.build(declaration).and_then(|mut op| {
             if self.is_contrary {
-                op.prepare_cpu(&cpu, &case.tensors())?;
+                case.prepare_cpu(&mut *op, cpu)?;
             }
             op.run_cpu(&Call::new(cpu, declaration, &*op, case.tensors(), &outputs)?)
         });

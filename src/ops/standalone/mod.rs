@@ -1,8 +1,12 @@
 //! Runs one node on tensors of our own, with no ONNX Runtime.
 
+mod cuda;
+
 use std::cell::RefCell;
 
-use super::{Attribute, Attributes, Call, Declaration, Op, Outputs, Tensor};
+pub use cuda::Uploaded;
+
+use super::{Attribute, Attributes, Call, Constants, Declaration, Device, Op, Outputs, Tensor};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::tensor::{DType, HostTensor};
@@ -46,8 +50,27 @@ impl Case {
     }
 
     pub fn build(&self, declaration: &Declaration) -> Result<Box<dyn Op>> {
-        let find = |name: &str| self.attributes.iter().find(|(own, _)| *own == name).map(|(_, v)| v.clone());
-        (declaration.build)(&Attributes(&find))
+        (declaration.build)(&Attributes(&|name| self.find(name)))
+    }
+
+    fn find(&self, attribute: &str) -> Option<Attribute> {
+        self.attributes.iter().find(|(name, _)| *name == attribute).map(|(_, value)| value.clone())
+    }
+
+    /// The same case with its inputs as a rewritten graph would hold them, were all of them constants.
+    pub fn packed(mut self, declaration: &Declaration) -> Result<Self> {
+        let constants: Vec<_> = self.inputs.iter().map(Option::as_ref).collect();
+        for (input, packed) in
+            declaration.packed_constants(&Attributes(&|name| self.find(name)), &constants)?
+        {
+            self.inputs[input] = Some(packed);
+        }
+        Ok(self)
+    }
+
+    /// Prepares `op`, which was built from this case, as if every input were a constant.
+    pub fn prepare_cpu(&self, op: &mut dyn Op, cpu: Cpu) -> Result<()> {
+        op.prepare(&mut Constants::new(Device::Cpu(cpu), &self.tensors()))
     }
 
     pub fn tensors(&self) -> Vec<Option<Tensor<'_>>> {
