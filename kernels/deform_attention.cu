@@ -88,7 +88,7 @@ constexpr int MOST_LEVELS = 16;
 // The host has checked the levels.
 struct Traced {
     Sums sums;
-    struct {
+    struct Level {
         int height, width, first;
     } table[MOST_LEVELS];
     int levels;

@@ -57,7 +57,7 @@ KERNEL(nms_count_comparisons, Comparisons) {
     for (long long problem = threadIdx.x; problem < p.problems; problem += BLOCK) p.counts[problem] = 0;
 }
 
-// As many keys as shared memory has room for.
+// As many keys as shared memory has space for.
 constexpr int SHARED_KEYS = 4096;
 
 // How far a problem has come. `pending` candidates are in the current round.
@@ -76,12 +76,12 @@ struct Standing {
 
 struct Rounds {
     Progress* progress;
-    // Both [problems, room], best first.
+    // Both [problems, capacity], best first.
     Contender* contenders;
     Standing* standings;
-    // [problems, room / WARP, room]: for each candidate, those ahead in each heat that would suppress it.
+    // [problems, capacity / WARP, capacity]: for each candidate, those ahead in each heat that suppress it.
     unsigned* rivals;
-    int room, blocks_per_problem;
+    int capacity, blocks_per_problem;
     bool is_first, is_last;
 };
 
@@ -90,7 +90,7 @@ struct Suppress {
     Boxes boxes;
     Upright upright;
     // An IoU above this suppresses.
-    float bar;
+    float iou_limit;
     bool is_class_agnostic;
     int per_class, per_problem;
     const Key* keys;
@@ -107,7 +107,7 @@ struct Suppress {
     template <typename Overlap>
     __device__ bool loses(Overlap overlap, const Contender& own, const Contender& leader) const {
         bool competes = is_class_agnostic || leader.label == own.label;
-        return competes && overlap.iou(own.outline, leader.outline) > bar;
+        return competes && overlap.iou(own.outline, leader.outline) > iou_limit;
     }
 };
 
@@ -185,7 +185,7 @@ template <typename Overlap>
 __device__ void enter_round(const Suppress& p, Overlap overlap, const Key* keys, int count) {
     for (int index = threadIdx.x; index < count; index += RANKERS) {
         Pick pick = p.keying.pick(keys[index]);
-        int entry = blockIdx.x * p.rounds.room + index;
+        int entry = blockIdx.x * p.rounds.capacity + index;
         p.rounds.contenders[entry] = {overlap.outline(p.boxes.decode(blockIdx.x, pick)), pick.label};
         int classmates = p.seen ? p.seen[blockIdx.x * p.keying.classes + pick.label] : 0;
         p.rounds.standings[entry] = {pick, classmates, false};
@@ -199,7 +199,7 @@ __device__ void compare_round(const Suppress& p, Overlap overlap) {
     int problem = blockIdx.x / rounds.blocks_per_problem, threads = rounds.blocks_per_problem * BLOCK;
     int count = rounds.progress[problem].pending, kept = rounds.progress[problem].kept;
     int heats = (count + WARP - 1) / WARP, kept_heats = (kept + WARP - 1) / WARP;
-    const Contender* contenders = rounds.contenders + problem * rounds.room;
+    const Contender* contenders = rounds.contenders + problem * rounds.capacity;
     int tiles = heats * (kept_heats + heats);
     for (int tile = thread_index() % threads / WARP; tile < tiles; tile += threads / WARP) {
         bool are_kept = tile / heats < kept_heats;
@@ -215,12 +215,12 @@ __device__ void compare_round(const Suppress& p, Overlap overlap) {
             rivals |= (unsigned)p.loses(overlap, own, leader) << place;
             classmates += leader.label == own.label;
         }
-        Standing& standing = rounds.standings[problem * rounds.room + index];
+        Standing& standing = rounds.standings[problem * rounds.capacity + index];
         if (are_kept) {
             if (rivals) standing.is_beaten = true;
             continue;
         }
-        rounds.rivals[(problem * (rounds.room / WARP) + heat) * rounds.room + index] = rivals;
+        rounds.rivals[(problem * (rounds.capacity / WARP) + heat) * rounds.capacity + index] = rivals;
         if (p.seen && classmates) atomicAdd(&standing.classmates_ahead, classmates);
     }
 }
@@ -255,10 +255,10 @@ __device__ bool survives(bool is_running, const unsigned* rivals, int stride, un
 // Appends the survivors of a round of `count` to the `kept` boxes, and returns the new number kept.
 __device__ int settle_round(const Suppress& p, int count, int kept) {
     __shared__ unsigned alive[SHARED_KEYS / WARP];
-    int room = p.rounds.room;
+    int capacity = p.rounds.capacity;
     for (int first = 0; first < count && kept < p.picks.capacity; first += RANKERS) {
-        int index = first + threadIdx.x, entry = blockIdx.x * room + index, settled = first / WARP;
-        const unsigned* rivals = p.rounds.rivals + blockIdx.x * (room / WARP) * room + index;
+        int index = first + threadIdx.x, entry = blockIdx.x * capacity + index, settled = first / WARP;
+        const unsigned* rivals = p.rounds.rivals + blockIdx.x * (capacity / WARP) * capacity + index;
         unsigned beaten = index >= count;
         if (!beaten) {
             Standing standing = p.rounds.standings[entry];
@@ -267,9 +267,9 @@ __device__ int settle_round(const Suppress& p, int count, int kept) {
         }
         if (!beaten) {
 #pragma unroll 16
-            for (int heat = 0; heat < settled; heat++) beaten |= rivals[heat * room] & alive[heat];
+            for (int heat = 0; heat < settled; heat++) beaten |= rivals[heat * capacity] & alive[heat];
         }
-        bool is_alive = survives(!beaten, rivals + settled * room, room, alive + settled);
+        bool is_alive = survives(!beaten, rivals + settled * capacity, capacity, alive + settled);
         int place = kept + running_sum(is_alive) - 1;
         if (is_alive && place < p.picks.capacity) {
             p.kept[blockIdx.x * p.picks.capacity + place] = p.rounds.contenders[entry];
@@ -298,7 +298,8 @@ __device__ void suppress(const Suppress& p, Overlap overlap) {
     int allowed = progress.allowed;
     if (!rounds.is_last) {
         bool goes_on = allowed > 0 && kept < p.picks.capacity;
-        int count = goes_on ? min(ranking.next(small_batch, rounds.room, rounds.room / 8), allowed) : 0;
+        int slack = rounds.capacity / 8;
+        int count = goes_on ? min(ranking.next(small_batch, rounds.capacity, slack), allowed) : 0;
         enter_round(p, overlap, small_batch, count);
         // Others may still be reading the progress.
         __syncthreads();
@@ -307,13 +308,13 @@ __device__ void suppress(const Suppress& p, Overlap overlap) {
         }
         return;
     }
-    int room = min(p.picks.capacity, SHARED_KEYS / CANDIDATES_PER_PICK) * CANDIDATES_PER_PICK;
+    int capacity = min(p.picks.capacity, SHARED_KEYS / CANDIDATES_PER_PICK) * CANDIDATES_PER_PICK;
     while (allowed > 0 && kept < p.picks.capacity) {
-        Key* batch = min(room, ranking.remaining) <= SHARED_KEYS ? small_batch : p.batches + start;
-        int count = min(ranking.next(batch, room, room / 2), allowed);
+        Key* batch = min(capacity, ranking.remaining) <= SHARED_KEYS ? small_batch : p.batches + start;
+        int count = min(ranking.next(batch, capacity, capacity / 2), allowed);
         kept = walk(p, overlap, batch, count, kept);
         allowed -= count;
-        room = min(room, INT_MAX / GROWTH) * GROWTH;
+        capacity = min(capacity, INT_MAX / GROWTH) * GROWTH;
     }
     if (threadIdx.x == 0) p.picks.counts[blockIdx.x] = kept;
 }

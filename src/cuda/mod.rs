@@ -14,6 +14,7 @@ mod sampling;
 mod stream;
 #[cfg(feature = "server")]
 mod transpose;
+pub mod twins;
 mod views;
 mod workspace;
 
@@ -29,4 +30,5 @@ pub use route::Waypoint;
 pub use stream::{Buffer, Stream};
 #[cfg(feature = "server")]
 pub use transpose::Transpose;
+pub(crate) use twins::twin;
 pub use views::{Floats, Ints, Pointer, View};

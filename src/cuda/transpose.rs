@@ -1,17 +1,19 @@
 //! Launches kernels/transpose.cu.
 
-use super::{Floats, Gpu, Grid};
+use super::{Floats, Gpu, Grid, twin};
 use crate::Result;
 
 const TILE: usize = 32;
 
-/// Turns `[batch, rows, columns]` into `[batch, columns, rows]`. The two may differ in type.
-#[repr(C)]
-pub struct Transpose {
-    pub from: Floats,
-    pub to: Floats,
-    pub rows: i32,
-    pub columns: i32,
+twin! {
+    "transpose.cu": Transpose;
+    /// Turns `[batch, rows, columns]` into `[batch, columns, rows]`. The two may differ in type.
+    pub struct Transpose {
+        pub from: Floats,
+        pub to: Floats,
+        pub rows: i32,
+        pub columns: i32,
+    }
 }
 
 impl Gpu<'_> {

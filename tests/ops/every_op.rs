@@ -15,10 +15,12 @@ use std::cell::Cell;
 
 use draw::Draw;
 use rig::Setup;
+use rustops::cpu::{Cpu, SerialHost};
 use rustops::cuda::has_kernels;
 use rustops::error::Kind;
 use rustops::ops::standalone::Case;
-use rustops::ops::{Attribute, Declaration, private_registry, registry};
+use rustops::ops::{Attribute, Declaration, Dim, OutputSizes, Shapes, Tensor, private_registry, registry};
+use rustops::tensor::DType;
 use valid::{Load, valid_case};
 
 use crate::common::{run_everywhere, simulator, stream};
@@ -35,6 +37,39 @@ fn noise(seed: u64) -> [u8; 200] {
 fn cases(load: Load, count: u64) -> impl Iterator<Item = (&'static Declaration, Case)> {
     let case = move |op: &Declaration, seed| valid_case(op.name, load, &mut Draw::new(&noise(seed)));
     registry().chain(private_registry()).flat_map(move |op| (0..count).map(move |seed| (op, case(op, seed))))
+}
+
+#[test]
+fn an_op_leaves_sizes_unknown_only_as_it_declares() {
+    for (op, case) in cases(USUAL, 4) {
+        let dims = |input: &Tensor| input.shape().iter().copied().map(Dim::Fixed).collect();
+        let inputs = Shapes(case.tensors().iter().map(|input| input.as_ref().map(dims)).collect());
+        let outputs = case.build(op).unwrap().output_shapes(&inputs);
+        let has_unknown = outputs.iter().any(|dims| dims.as_ref().unwrap().contains(&Dim::Unknown));
+        let expected = match op.output_sizes {
+            OutputSizes::FromShapes => false,
+            OutputSizes::FromInputs(sizing) => sizing.iter().any(|&input| inputs.of(input).is_some()),
+            OutputSizes::FromData => true,
+        };
+        assert_eq!(has_unknown, expected, "{}", op.name);
+    }
+}
+
+#[test]
+fn each_name_means_one_op() {
+    for op in registry() {
+        for (domain, name) in op.qualified_names() {
+            assert_eq!(rustops::ops::find(domain, name).unwrap().name, op.name);
+        }
+    }
+}
+
+#[test]
+#[should_panic = "the tensor is on a GPU"]
+fn a_gpus_tensor_cannot_be_read_as_a_slice() {
+    // SAFETY: it is given to no call.
+    let tensor = unsafe { Tensor::new(DType::F32, vec![1], std::ptr::dangling()).on_gpu() };
+    tensor.bytes(&Cpu::new(&SerialHost));
 }
 
 #[test]

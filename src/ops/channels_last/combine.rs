@@ -5,7 +5,7 @@ use super::{
 };
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Activation;
-use crate::cuda::{Floats, Gpu};
+use crate::cuda::{Floats, Gpu, twin};
 use crate::ops::standalone::Case;
 use crate::ops::window::activation;
 use crate::ops::{Call, Declaration, Dim, Op, Port, Shapes};
@@ -69,21 +69,27 @@ pub struct Combination<Values> {
     pub activation: Activation,
 }
 
-#[derive(Default)]
-#[repr(C)]
-struct DeviceOperand {
-    values: Floats,
-    strides: [i32; 4],
-    channels: i32,
-    is_wide: bool,
+twin! {
+    "channels_last.cu": Operand;
+    #[derive(Default)]
+    struct DeviceOperand {
+        values: Floats,
+        strides: [i32; 4],
+        channels: i32,
+        is_wide: bool,
+    }
 }
 
-#[repr(C)]
-struct Parameters {
-    output: Output,
-    operands: [DeviceOperand; 3],
-    activation: [f32; 3],
-    multiplies: bool,
+twin! {
+    "channels_last.cu": Combine;
+    struct Parameters {
+        output: Output,
+        operands: [DeviceOperand; 3],
+        slope: f32,
+        low: f32,
+        high: f32,
+        multiplies: bool,
+    }
 }
 
 impl Combination<Floats> {
@@ -105,7 +111,9 @@ impl Combination<Floats> {
         let parameters = Parameters {
             output: Output::new(output, self.shape, true),
             operands: [0, 1, 2].map(|index| self.operands.get(index).map(operand).unwrap_or_default()),
-            activation: [slope, low, high],
+            slope,
+            low,
+            high,
             multiplies: self.multiplies,
         };
         // SAFETY: as the caller promises.

@@ -3,20 +3,24 @@
 use super::{GRID, GridSample, INPUT, Interpolation};
 use crate::Result;
 use crate::cpu::warp::Sizes;
-use crate::cuda::{Floats, Gpu, Grid};
+use crate::cuda::{Floats, Gpu, Grid, twin};
 use crate::ops::Call;
 use crate::ops::standalone::Case;
 use crate::tensor::HostTensor;
 
-#[repr(C)]
-struct Parameters {
-    input: Floats,
-    grid: Floats,
-    output: Floats,
-    sizes: [i32; 3],
-    extent: [i32; 3],
-    padding: i32,
-    align_corners: bool,
+twin! {
+    "grid_sample.cu": GridSample;
+    struct Parameters {
+        input: Floats,
+        grid: Floats,
+        output: Floats,
+        images: i32,
+        channels: i32,
+        points: i32,
+        extent: [i32; 3],
+        padding: i32,
+        align_corners: bool,
+    }
 }
 
 pub fn example(rng: &mut fastrand::Rng) -> Case {
@@ -34,7 +38,9 @@ pub fn sample(op: &GridSample, call: &Call<Gpu>) -> Result<()> {
         input: call.floats(INPUT)?,
         grid: call.floats(GRID)?,
         output: call.output_floats(0, None)?,
-        sizes: [images, channels, points].map(|size| size as i32),
+        images: images as i32,
+        channels: channels as i32,
+        points: points as i32,
         extent: geometry.extent.map(|size| size as i32),
         padding: op.padding as i32,
         align_corners: op.align_corners,

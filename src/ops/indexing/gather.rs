@@ -2,7 +2,7 @@
 
 use super::{BYTES_PER_TASK, PLAIN_TYPES};
 use crate::cpu::Cpu;
-use crate::cuda::{Fault, Gpu, Grid, Ints, Pointer, View};
+use crate::cuda::{Fault, Gpu, Grid, Ints, Pointer, View, twin};
 use crate::ops::standalone::Case;
 use crate::ops::{Call, Declaration, Dim, Op, Port, Shapes};
 use crate::tensor::HostTensor;
@@ -59,18 +59,19 @@ impl Sizes {
     }
 }
 
-/// As in kernels/indexing.cu.
-#[repr(C)]
-struct Gather {
-    data: Pointer<u8>,
-    output: Pointer<u8>,
-    indices: Ints,
-    out_of_range: Fault,
-    rows: i32,
-    taken: i32,
-    count: i32,
-    row_words: i32,
-    word_bytes: i32,
+twin! {
+    "indexing.cu": Gather;
+    struct Gather {
+        data: Pointer<u8>,
+        output: Pointer<u8>,
+        indices: Ints,
+        out_of_range: Fault,
+        rows: i32,
+        taken: i32,
+        count: i32,
+        row_words: i32,
+        word_bytes: i32,
+    }
 }
 
 fn out_of_range(index: i64, rows: usize, data: &str) -> String {

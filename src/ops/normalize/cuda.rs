@@ -2,7 +2,7 @@
 
 use super::{INPUT, Rows};
 use crate::Result;
-use crate::cuda::{Floats, Gpu, Grid, Pointer};
+use crate::cuda::{Floats, Gpu, Grid, Pointer, twin};
 use crate::ops::Call;
 
 const WARP: usize = 32;
@@ -13,19 +13,21 @@ const SHORT_PIECE: usize = 8 * WARP;
 /// A mean and a variance.
 type Moments = [f32; 2];
 
-#[repr(C)]
-struct Normalize {
-    input: Floats,
-    scale: Floats,
-    bias: Floats,
-    output: Floats,
-    of_pieces: Pointer<Moments>,
-    of_rows: Pointer<Moments>,
-    rows: i32,
-    len: i32,
-    pieces: i32,
-    channels: i32,
-    epsilon: f32,
+twin! {
+    "normalize.cu": Normalize;
+    struct Normalize {
+        input: Floats,
+        scale: Floats,
+        bias: Floats,
+        output: Floats,
+        of_pieces: Pointer<Moments>,
+        of_rows: Pointer<Moments>,
+        rows: i32,
+        len: i32,
+        pieces: i32,
+        channels: i32,
+        epsilon: f32,
+    }
 }
 
 /// # Safety

@@ -2,17 +2,24 @@
 
 use super::{Carafe, Geometry, INPUT, MASKS};
 use crate::Result;
-use crate::cuda::{Floats, Gpu, Grid};
+use crate::cuda::{Floats, Gpu, Grid, twin};
 use crate::ops::Call;
 use crate::ops::standalone::Case;
 use crate::tensor::HostTensor;
 
-#[repr(C)]
-struct Parameters {
-    input: Floats,
-    masks: Floats,
-    output: Floats,
-    sizes: [i32; 6],
+twin! {
+    "resample.cu": Carafe;
+    struct Parameters {
+        input: Floats,
+        masks: Floats,
+        output: Floats,
+        groups: i32,
+        channels: i32,
+        height: i32,
+        width: i32,
+        kernel: i32,
+        scale: i32,
+    }
 }
 
 pub fn example(rng: &mut fastrand::Rng) -> Case {
@@ -32,7 +39,12 @@ pub fn reassemble(op: &Carafe, call: &Call<Gpu>) -> Result<()> {
         input: call.floats(INPUT)?,
         masks: call.floats(MASKS)?,
         output: call.output_floats(0, None)?,
-        sizes: [groups, channels, height, width, kernel, scale].map(|size| size as i32),
+        groups: groups as i32,
+        channels: channels as i32,
+        height: height as i32,
+        width: width as i32,
+        kernel: kernel as i32,
+        scale: scale as i32,
     };
     let grid = Grid::channel_runs([groups, channels, height * scale * width * scale]);
     // SAFETY: `geometry` checked the shapes, and no index depends on the data.
