@@ -47,10 +47,10 @@ struct Ranking {
     // The keys that are still to come are from `start` up to `end`.
     Key start, end;
 
-    // Sorts the next keys into `batch`, and returns how many: within `slack` of `room`, or all that remain.
-    __device__ int next(Key* batch, int room, int slack) {
+    // Sorts the next keys into `batch`, and returns how many: within `slack` of `capacity`, or all that remain.
+    __device__ int next(Key* batch, int capacity, int slack) {
         __shared__ int taken;
-        Key bound = remaining <= room ? end : find_bound(room, slack);
+        Key bound = remaining <= capacity ? end : find_bound(capacity, slack);
         if (threadIdx.x == 0) taken = 0;
         __syncthreads();
         for (unsigned index = threadIdx.x; index < total; index += RANKERS) {
@@ -67,10 +67,10 @@ struct Ranking {
 
 private:
     // Takes whole bins of a histogram while they fit. If that is too few, it looks inside the next bin.
-    __device__ Key find_bound(int room, int slack) const {
+    __device__ Key find_bound(int capacity, int slack) const {
         __shared__ int bins[RANKERS];
         Key low = start, high = end;
-        for (int below = 0; below < room - slack;) {
+        for (int below = 0; below < capacity - slack;) {
             int shift = 64 - __clzll((high - low - 1) / RANKERS);
             __syncthreads();
             bins[threadIdx.x] = 0;
@@ -82,7 +82,7 @@ private:
             __syncthreads();
             int through_own = below + running_sum(bins[threadIdx.x]);
             bins[threadIdx.x] = through_own;
-            int fitting = __syncthreads_count(through_own <= room);
+            int fitting = __syncthreads_count(through_own <= capacity);
             if (fitting > 0) below = bins[fitting - 1];
             low += (Key)fitting << shift;
             high = low + min(high - low, 1ull << shift);

@@ -1,7 +1,6 @@
 //! What CUDA kernels share: the driver, streams, modules, workspace, cuBLAS and cuDNN.
 
 mod blas;
-mod constant;
 mod device;
 mod dnn;
 mod driver;
@@ -15,11 +14,11 @@ mod sampling;
 mod stream;
 #[cfg(feature = "server")]
 mod transpose;
+pub mod twins;
 mod views;
 mod workspace;
 
 pub use blas::{Gemm, Matrix};
-pub use constant::LaidOut;
 pub use device::{DeviceInfo, device_info};
 pub use dnn::{Convolution, ConvolutionTensors};
 pub use faults::Fault;
@@ -31,4 +30,5 @@ pub use route::Waypoint;
 pub use stream::{Buffer, Stream};
 #[cfg(feature = "server")]
 pub use transpose::Transpose;
+pub(crate) use twins::twin;
 pub use views::{Floats, Ints, Pointer, View};

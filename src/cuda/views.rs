@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 
+use super::twin;
 use crate::tensor::DType;
 use crate::{Result, bail};
 
@@ -37,12 +38,14 @@ impl<T: Copy> View for Pointer<T> {
     }
 }
 
-/// f32 or f16 values, which a kernel reads and writes as f32. `Floats` in kernels/common.cuh.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct Floats {
-    start: Pointer<u8>,
-    is_half: bool,
+twin! {
+    "common.cuh": Floats;
+    /// f32 or f16 values, which a kernel reads and writes as f32.
+    #[derive(Clone, Copy, Debug, Default)]
+    pub struct Floats {
+        start: Pointer<u8>,
+        is_half: bool,
+    }
 }
 
 impl Floats {
@@ -80,12 +83,14 @@ impl View for Floats {
     }
 }
 
-/// i32 or i64 values, which a kernel reads and writes as i64. `Ints` in kernels/common.cuh.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct Ints {
-    start: Pointer<u8>,
-    is_64: bool,
+twin! {
+    "common.cuh": Ints;
+    /// i32 or i64 values, which a kernel reads and writes as i64.
+    #[derive(Clone, Copy, Debug, Default)]
+    pub struct Ints {
+        start: Pointer<u8>,
+        is_64: bool,
+    }
 }
 
 impl Ints {

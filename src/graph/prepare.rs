@@ -57,7 +57,7 @@ pub fn open(mut file: OnnxFile) -> Result<(Graph, Report)> {
 
 pub fn prepare(mut file: OnnxFile, settings: &Settings) -> Result<Prepared> {
     let has_external_data = file.read_external_data()?;
-    file.ensure_room_to_load(settings.speed_for.is_some())?;
+    file.ensure_memory_to_load(settings.speed_for.is_some())?;
     let (mut graph, repairs) = open(file)?;
     let rows = Rows::follow_and_mend(&mut graph);
     if settings.standard_deform_conv {

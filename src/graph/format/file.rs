@@ -60,8 +60,8 @@ impl OnnxFile {
         self.path.parent().unwrap_or(Path::new(""))
     }
 
-    /// Fails unless there is room for ORT's copy of the model, and for the passes' two of convolutions' weights.
-    pub fn ensure_room_to_load(&self, rewrites: bool) -> Result<()> {
+    /// Fails unless there is memory for ORT's copy of the model, and for the passes' two of convolutions' weights.
+    pub fn ensure_memory_to_load(&self, rewrites: bool) -> Result<()> {
         let filters = self.model.graph.initializer.iter().filter(|tensor| rewrites && tensor.dims.len() == 4);
         let bytes = self.model.compute_size() + 2 * filters.map(Message::compute_size).sum::<u64>();
         host::ensure_free(bytes as usize).map_err(|error| error.within(self.path.display()))

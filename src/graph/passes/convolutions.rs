@@ -7,7 +7,6 @@ use super::folding::is_deformable;
 use super::workload::share_of;
 use crate::cpu::simd::lanes;
 use crate::graph::{Graph, Node, Patch};
-use crate::ops::conv::{pack_transposed_weight, pack_weight};
 use crate::tensor::{DType, HostTensor};
 
 pub const IRREGULAR: &str = "it needs two dimensions, a constant weight and no auto_pad";
@@ -142,18 +141,14 @@ pub fn finish_with_bias(patch: &Patch, mut ours: Node, outputs: usize) -> Option
 /// Comes last, since the other passes read weights as ONNX lays them out.
 pub fn pack(patch: &Patch, _: &Context) -> Option<()> {
     let mut node = is_plain(patch.node).then(|| patch.node.clone())?;
-    let (weight, is_transposed) = (node.inputs[1], node.is_ours(UP_CONV));
-    let make = || Some(patch.tensor(&packed_weight(&patch.floats(weight, usize::MAX)?, is_transposed)?));
-    node.inputs[1] = patch.shared((weight, "packed", is_transposed.into()), make)?;
+    let (weight, op) = (node.inputs[1], node.declaration()?);
+    let make =
+        || {
+            let plain = patch.floats(weight, usize::MAX)?;
+            Some(patch.tensor(
+                &patch.node.parse(|own| op.packed_constants(own, &[None, Some(&plain)])).ok()?.pop()?.1,
+            ))
+        };
+    node.inputs[1] = patch.shared((weight, op.name, 0), make)?;
     patch.finish(node)
-}
-
-fn packed_weight(weight: &HostTensor, is_transposed: bool) -> Option<HostTensor> {
-    let &[first @ (1..), second @ (1..), height @ (1..), width @ (1..)] = weight.shape() else { return None };
-    Some(match is_transposed {
-        false => HostTensor::new(weight.shape(), &pack_weight(weight.values(), first)),
-        true => {
-            HostTensor::new(&[second, first, height, width], &pack_transposed_weight(weight.values(), first))
-        }
-    })
 }

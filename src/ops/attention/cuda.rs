@@ -2,7 +2,7 @@
 
 use super::{KEY, MASK, QUERY, Sizes, VALUE, WEIGHTS};
 use crate::Result;
-use crate::cuda::{Floats, Gemm, Gpu, Grid, Matrix, Pointer, View};
+use crate::cuda::{Floats, Gemm, Gpu, Grid, Matrix, Pointer, View, twin};
 use crate::ops::Call;
 use crate::tensor::DType;
 
@@ -14,22 +14,26 @@ const LEAST_CHUNK_ROWS: usize = 1 << 14;
 /// Unless a single query has more.
 const MOST_CHUNK_SCORES: usize = 1 << 26;
 
-#[repr(C)]
-struct Softmax {
-    scores: Pointer<f32>,
-    mask: Floats,
-    weights: Floats,
-    heads: i32,
-    queries: i32,
-    keys: i32,
-    mask_strides: [i32; 3],
+twin! {
+    "attention.cu": Softmax;
+    struct Softmax {
+        scores: Pointer<f32>,
+        mask: Floats,
+        weights: Floats,
+        heads: i32,
+        queries: i32,
+        keys: i32,
+        mask_strides: [i32; 3],
+    }
 }
 
-#[repr(C)]
-struct Convert {
-    from: Floats,
-    to: Floats,
-    count: i32,
+twin! {
+    "attention.cu": Convert;
+    struct Convert {
+        from: Floats,
+        to: Floats,
+        count: i32,
+    }
 }
 
 fn input_as(call: &Call<Gpu>, input: usize, dtype: DType) -> Result<Floats> {

@@ -2,7 +2,7 @@
 
 use super::{INPUT, Output, declare, dims_of, fill, is_wide, offset, strides, with_maps};
 use crate::cpu::Cpu;
-use crate::cuda::{Gpu, Pointer};
+use crate::cuda::{Gpu, Pointer, twin};
 use crate::ops::standalone::Case;
 use crate::ops::{Call, Declaration, Dim, Op, Port, Shapes};
 use crate::{Result, ensure};
@@ -23,11 +23,13 @@ pub const JOIN: Declaration = declare(
     |rng| with_maps(Case::default(), &[&[2, 3, 5, 8], &[2, 3, 5, 24], &[2, 3, 5, 16]], rng),
 );
 
-#[repr(C)]
-struct Parameters {
-    output: Output,
-    parts: [Pointer<u8>; MOST_PARTS],
-    starts: [i32; MOST_PARTS + 1],
+twin! {
+    "channels_last.cu": Join;
+    struct Parameters {
+        output: Output,
+        parts: [Pointer<u8>; MOST_PARTS],
+        starts: [i32; MOST_PARTS + 1],
+    }
 }
 
 struct Join;

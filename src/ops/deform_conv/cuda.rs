@@ -6,7 +6,7 @@ use std::ops::Range;
 use super::layout::Layout;
 use super::{Filter, Geometry};
 use crate::cpu::epilogue::Activation;
-use crate::cuda::{BLOCK, Floats, Gemm, Gpu, Grid, LaidOut, Matrix, Transpose, View};
+use crate::cuda::{BLOCK, Buffer, Floats, Gemm, Gpu, Grid, Matrix, Transpose, View, twin};
 use crate::ops::MAX_ELEMENTS;
 use crate::ops::channels_last::{Combination, Operand};
 use crate::tensor::DType;
@@ -36,14 +36,16 @@ pub struct Operands {
     pub layout: Layout,
 }
 
-/// A map of offsets or of masks, and its strides. `Field` in kernels/deform_conv.cu.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Field {
-    values: Floats,
-    image: i32,
-    channel: i32,
-    pixel: i32,
+twin! {
+    "deform_conv.cu": Field;
+    /// A map of offsets or of masks, and its strides.
+    #[derive(Clone, Copy, Default)]
+    pub struct Field {
+        values: Floats,
+        image: i32,
+        channel: i32,
+        pixel: i32,
+    }
 }
 
 impl Field {
@@ -61,32 +63,37 @@ impl Field {
     }
 }
 
-#[repr(C)]
-struct Axis {
-    input: i32,
-    output: i32,
-    kernel: i32,
-    stride: i32,
-    padding: i32,
-    dilation: i32,
+twin! {
+    "deform_conv.cu": Axis;
+    struct Axis {
+        input: i32,
+        output: i32,
+        kernel: i32,
+        stride: i32,
+        padding: i32,
+        dilation: i32,
+    }
 }
 
-#[repr(C)]
-struct Sample {
-    input: Floats,
-    columns: Floats,
-    offset: Field,
-    mask: Field,
-    axes: [Axis; 2],
-    channels: i32,
-    groups: i32,
-    deform_groups: i32,
-    slice_channels: i32,
-    images: i32,
-    first_pixel: i32,
-    pixels: i32,
-    points_per_block: i32,
-    has_logits: bool,
+twin! {
+    "deform_conv.cu": Sample;
+    struct Sample {
+        input: Floats,
+        columns: Floats,
+        offset: Field,
+        mask: Field,
+        y: Axis,
+        x: Axis,
+        channels: i32,
+        groups: i32,
+        deform_groups: i32,
+        slice_channels: i32,
+        images: i32,
+        first_pixel: i32,
+        pixels: i32,
+        points_per_block: i32,
+        has_logits: bool,
+    }
 }
 
 /// Whole images, or a part of one.
@@ -108,6 +115,36 @@ struct Convolution<'a> {
     sums: Floats,
 }
 
+/// A constant weight with its channels last, in the type that the node computes in.
+pub struct OrderedWeight {
+    filter: Filter,
+    dtype: DType,
+    buffer: Buffer,
+}
+
+impl OrderedWeight {
+    /// # Safety
+    /// `weight` has the filter's sizes.
+    pub unsafe fn new(gpu: &Gpu, filter: Filter, weight: Floats, dtype: DType) -> Result<Self> {
+        let shape = filter.weight_shape();
+        let buffer = gpu.buffer(shape.iter().product::<usize>() * dtype.size())?;
+        // SAFETY: both have that shape.
+        unsafe { put_channels_last(gpu, weight, Floats::new(dtype, buffer.address())?, shape) }?;
+        gpu.wait().map(|()| Self { filter, dtype, buffer })
+    }
+
+    fn values(&self, filter: Filter, dtype: DType) -> Result<Floats> {
+        ensure!(self.filter == filter && self.dtype == dtype, "the weight must be a constant");
+        Floats::new(dtype, self.buffer.address())
+    }
+}
+
+impl Filter {
+    fn weight_shape(&self) -> [usize; 3] {
+        [self.output_channels, self.channels / self.groups, self.taps()]
+    }
+}
+
 /// `kept` is for a weight that is a constant.
 ///
 /// # Safety
@@ -116,7 +153,7 @@ pub unsafe fn convolve(
     gpu: &Gpu,
     geometry: &Geometry,
     operands: &Operands,
-    kept: Option<&LaidOut>,
+    kept: Option<&OrderedWeight>,
 ) -> Result<()> {
     let Geometry { images, filter, .. } = *geometry;
     if images == 0 {
@@ -146,11 +183,11 @@ pub unsafe fn convolve(
 
     // SAFETY: every chunk lies inside the operands, and fits the workspace.
     unsafe {
-        let shape = [filter.output_channels, filter.channels / filter.groups, filter.taps()];
+        let shape = filter.weight_shape();
         let order = |to| put_channels_last(gpu, operands.weight, to, shape);
         let weight = match kept {
             _ if operands.weight_layout == Layout::ChannelsLast => operands.weight,
-            Some(kept) => kept.get(gpu, dtype, filter.output_channels * depth, order)?,
+            Some(kept) => kept.values(filter, dtype)?,
             None => gpu.float_workspace(dtype, &shape).and_then(|to| order(to).map(|()| to))?,
         };
         let sums = match dtype == DType::F16 && !operands.bias.address().is_null() {
@@ -181,7 +218,7 @@ unsafe fn put_channels_last(
 ) -> Result<()> {
     let (rows, columns) = (channels as i32, pixels as i32);
     // SAFETY: the caller's tensors have that shape.
-    unsafe { gpu.transpose(count, &Transpose { from, to, rows, columns, to_stride: rows * columns }) }
+    unsafe { gpu.transpose(count, &Transpose { from, to, rows, columns }) }
 }
 
 impl Convolution<'_> {
@@ -198,19 +235,21 @@ impl Convolution<'_> {
         let points = chunk.images.len() * chunk.pixels.len() * filter.taps() * (channels / slice_channels);
         let points_per_block = (BLOCK * LOADS_PER_THREAD / loads).clamp(1, BLOCK);
         let Operands { offset, mask, has_logits, .. } = *self.operands;
+        let axis = |i: usize| Axis {
+            input: self.geometry.input[i] as i32,
+            output: output[i] as i32,
+            kernel: filter.kernel[i] as i32,
+            stride: axes[i].stride as i32,
+            padding: axes[i].padding as i32,
+            dilation: axes[i].dilation as i32,
+        };
         let sample = Sample {
             input,
             columns: self.columns,
             offset: offset.skip(chunk.images.start, 0),
             mask: mask.skip(chunk.images.start, 0),
-            axes: [0, 1].map(|i| Axis {
-                input: self.geometry.input[i] as i32,
-                output: output[i] as i32,
-                kernel: filter.kernel[i] as i32,
-                stride: axes[i].stride as i32,
-                padding: axes[i].padding as i32,
-                dilation: axes[i].dilation as i32,
-            }),
+            y: axis(0),
+            x: axis(1),
             channels: channels as i32,
             groups: groups as i32,
             deform_groups: deform_groups as i32,

@@ -4,7 +4,7 @@ use fearless_simd::dispatch;
 
 use super::BYTES_PER_TASK;
 use crate::cpu::Cpu;
-use crate::cuda::{Floats, Gpu, Grid};
+use crate::cuda::{Floats, Gpu, Grid, twin};
 use crate::ops::standalone::Case;
 use crate::ops::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::tensor::HostTensor;
@@ -25,15 +25,16 @@ const BASE: usize = 0;
 const ROWS: usize = 1;
 const COLUMNS: usize = 2;
 
-/// As in kernels/indexing.cu.
-#[repr(C)]
-struct Priors {
-    base: Floats,
-    output: Floats,
-    count: i32,
-    columns: i32,
-    base_values: i32,
-    stride: [i32; 2],
+twin! {
+    "indexing.cu": Priors;
+    struct Priors {
+        base: Floats,
+        output: Floats,
+        count: i32,
+        columns: i32,
+        base_values: i32,
+        stride: [i32; 2],
+    }
 }
 
 struct GridPriors {

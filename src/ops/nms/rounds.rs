@@ -2,12 +2,12 @@
 
 use super::cuda::Contender;
 use crate::Result;
-use crate::cuda::{BLOCK, Gpu, Grid, Pointer};
+use crate::cuda::{BLOCK, Gpu, Grid, Pointer, twin};
 
 const WARP: usize = 32;
 
 /// Candidates in a round: as many as a block can sort in shared memory. Their bit-mask takes 2 MiB.
-const MOST_ROOM: usize = 4096;
+const MOST_CAPACITY: usize = 4096;
 /// With more, a block for each problem already takes much of the GPU, and makes fewer comparisons.
 const MOST_PROBLEMS: usize = 32;
 /// Below either of these, the walk ends about as soon as a round's two extra launches would.
@@ -22,18 +22,19 @@ const COMPARING_BLOCKS: usize = 1024;
 type Progress = [u64; 3];
 type Standing = [u32; 5];
 
-/// `Rounds` in kernels/nms.cu.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-pub struct Rounds {
-    progress: Pointer<Progress>,
-    contenders: Pointer<Contender>,
-    standings: Pointer<Standing>,
-    rivals: Pointer<u32>,
-    room: i32,
-    blocks_per_problem: i32,
-    pub is_first: bool,
-    pub is_last: bool,
+twin! {
+    "nms.cu": Rounds;
+    #[derive(Clone, Copy, Default)]
+    pub struct Rounds {
+        progress: Pointer<Progress>,
+        contenders: Pointer<Contender>,
+        standings: Pointer<Standing>,
+        rivals: Pointer<u32>,
+        capacity: i32,
+        blocks_per_problem: i32,
+        pub is_first: bool,
+        pub is_last: bool,
+    }
 }
 
 impl Rounds {
@@ -43,17 +44,17 @@ impl Rounds {
             return Ok((Self::default(), 0));
         }
         let likely = walked.min(CANDIDATES_PER_PICK * kept);
-        let room = likely.min(MOST_ROOM).next_multiple_of(WARP);
+        let capacity = likely.min(MOST_CAPACITY).next_multiple_of(WARP);
         // Only the last round is sure to be full.
-        let count = 1 + likely.saturating_sub(room).div_ceil(room - room / 8);
-        let (heats, earlier_heats) = (room / WARP, if count > 1 { kept.div_ceil(WARP) } else { 0 });
+        let count = 1 + likely.saturating_sub(capacity).div_ceil(capacity - capacity / 8);
+        let (heats, earlier_heats) = (capacity / WARP, if count > 1 { kept.div_ceil(WARP) } else { 0 });
         let blocks = (heats * (earlier_heats + heats)).div_ceil(BLOCK / WARP);
         let rounds = Self {
             progress: gpu.workspace(&[problems])?,
-            contenders: gpu.workspace(&[problems, room])?,
-            standings: gpu.workspace(&[problems, room])?,
-            rivals: gpu.workspace(&[problems, heats, room])?,
-            room: room as i32,
+            contenders: gpu.workspace(&[problems, capacity])?,
+            standings: gpu.workspace(&[problems, capacity])?,
+            rivals: gpu.workspace(&[problems, heats, capacity])?,
+            capacity: capacity as i32,
             blocks_per_problem: blocks.min(COMPARING_BLOCKS / problems) as i32,
             ..Self::default()
         };

@@ -3,46 +3,51 @@
 use super::cost::crowded_bin;
 use super::{Form, Geometry, IMAGES, LEVELS, MAX_LEVELS, OFFSET, RoiAlign, bad_image};
 use crate::Result;
-use crate::cuda::{Fault, Floats, Gpu, Grid, Ints, Pointer};
+use crate::cuda::{Fault, Floats, Gpu, Grid, Ints, Pointer, twin};
 use crate::ops::standalone::Case;
 use crate::ops::{Attribute, Call};
 use crate::tensor::HostTensor;
 
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Level {
-    map: Floats,
-    size: [i32; 2],
-    scale: f32,
+twin! {
+    "roi_align.cu": Level;
+    #[derive(Clone, Copy, Default)]
+    struct Level {
+        map: Floats,
+        height: i32,
+        width: i32,
+        scale: f32,
+    }
 }
 
-#[repr(C)]
-struct Pooling {
-    rois: Floats,
-    offset: Floats,
-    output: Floats,
-    image_indices: Ints,
-    routes: Ints,
-    levels: [Level; MAX_LEVELS],
-    bad_image: Fault,
-    crowded_bin: Fault,
-    too_many_points: Fault,
-    is_refused: Pointer<i32>,
-    most_points: f64,
-    level_count: i32,
-    roi_count: i32,
-    roi_len: i32,
-    images: i32,
-    channels: i32,
-    bins: [i32; 2],
-    sampling_ratio: i32,
-    turn: f32,
-    finest_scale: f32,
-    growth: f32,
-    gamma: f32,
-    aligned: bool,
-    widens: bool,
-    takes_max: bool,
+twin! {
+    "roi_align.cu": Pooling;
+    struct Pooling {
+        rois: Floats,
+        offset: Floats,
+        output: Floats,
+        image_indices: Ints,
+        routes: Ints,
+        levels: [Level; MAX_LEVELS],
+        bad_image: Fault,
+        crowded_bin: Fault,
+        too_many_points: Fault,
+        is_refused: Pointer<i32>,
+        most_points: f64,
+        level_count: i32,
+        roi_count: i32,
+        roi_len: i32,
+        images: i32,
+        channels: i32,
+        bins: [i32; 2],
+        sampling_ratio: i32,
+        turn: f32,
+        finest_scale: f32,
+        growth: f32,
+        gamma: f32,
+        aligned: bool,
+        widens: bool,
+        takes_max: bool,
+    }
 }
 
 /// RoIs for two levels, of which one hangs over the edge.
@@ -93,8 +98,12 @@ pub fn pool(op: &RoiAlign, call: &Call<Gpu>) -> Result<()> {
     let is_adaptive = op.sampling_ratio == 0 && rois * channels > 0;
     let mut levels = [Level::default(); MAX_LEVELS];
     for (level, (size, &scale)) in sizes.iter().zip(&op.scales).enumerate() {
-        levels[level] =
-            Level { map: call.floats(op.level_input(level))?, size: size.map(|side| side as i32), scale };
+        levels[level] = Level {
+            map: call.floats(op.level_input(level))?,
+            height: size[0] as i32,
+            width: size[1] as i32,
+            scale,
+        };
     }
     let ints_of = |form, input| if op.form == form { call.ints(input) } else { Ok(Ints::default()) };
     let pooling = Pooling {
