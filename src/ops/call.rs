@@ -9,7 +9,7 @@ use super::limits::{Allowance, Limit, MAX_ELEMENTS, OUTPUT_VALUES};
 use super::{Declaration, Dim, Op, Shapes};
 use crate::cpu::floats::{Floats, Values, fill_halves};
 use crate::cpu::{Cpu, initialize_arbitrarily, prefer_huge_pages};
-use crate::tensor::{DType, Element, HostTensor, element_count};
+use crate::tensor::{DType, Element, HostTensor, bounding_count, element_count};
 use crate::{Error, Result, bail, ensure};
 
 /// A dense, row-major tensor in the memory of the device that runs the call.
@@ -283,9 +283,8 @@ impl<'a> Call<'a, Cpu<'a>> {
 
 fn check_size(name: &str, shape: &[usize]) -> Result<usize> {
     // An empty tensor's other sizes are bounded too, because kernels multiply them.
-    let count = shape.iter().try_fold(1usize, |count, &size| count.checked_mul(size.max(1)));
     ensure!(
-        count.is_some_and(|count| count <= MAX_ELEMENTS),
+        bounding_count(shape) <= MAX_ELEMENTS,
         "{name} {shape:?} is over the limit of {MAX_ELEMENTS} elements in a tensor"
     );
     element_count(shape)
