@@ -4,23 +4,28 @@ use cudarc::driver::sys;
 use parking_lot::Mutex;
 
 use super::driver::{Handle, get};
+use super::twin;
 use crate::{Error, Result};
 
-/// Pinned host memory that kernels write. `Fault::Report` in kernels/common.cuh.
-#[derive(Clone, Copy, Default)]
-#[repr(C)]
-struct Report {
-    value: i64,
-    /// Zero until a fault is raised.
-    ticket: u32,
+twin! {
+    "common.cuh": Fault::Report;
+    /// Pinned host memory that kernels write.
+    #[derive(Clone, Copy, Default)]
+    struct Report {
+        value: i64,
+        /// Zero until a fault is raised.
+        ticket: u32,
+    }
 }
 
-/// What a kernel calls `raise` on. `Fault` in kernels/common.cuh.
-#[derive(Clone, Copy, Debug)]
-#[repr(C)]
-pub struct Fault {
-    report: *mut Report,
-    ticket: u32,
+twin! {
+    "common.cuh": Fault;
+    /// What a kernel calls `raise` on.
+    #[derive(Clone, Copy, Debug)]
+    pub struct Fault {
+        report: *mut Report,
+        ticket: u32,
+    }
 }
 
 /// Reports are reused, never freed, because freeing pinned memory waits for the whole device.

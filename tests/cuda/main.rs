@@ -7,3 +7,4 @@ mod adapter;
 mod probes;
 mod simulator;
 mod streams;
+mod twins;

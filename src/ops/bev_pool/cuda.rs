@@ -5,33 +5,39 @@ use super::{
     overlapping, shared_cell,
 };
 use crate::Result;
-use crate::cuda::{Fault, Floats, Gpu, Grid, Ints, Pointer};
+use crate::cuda::{Fault, Floats, Gpu, Grid, Ints, Pointer, twin};
 use crate::ops::Call;
 use crate::ops::standalone::Case;
 use crate::tensor::HostTensor;
 
-#[repr(C)]
-struct Ranks {
-    values: Ints,
-    out_of_range: Fault,
-    limit: i32,
+twin! {
+    "bev_pool.cu": Ranks;
+    struct Ranks {
+        values: Ints,
+        out_of_range: Fault,
+        limit: i32,
+    }
 }
 
-#[repr(C)]
-struct Pooling {
-    depth: Floats,
-    feat: Floats,
-    output: Floats,
-    ranks: [Ranks; 3],
-    starts: Ints,
-    lengths: Ints,
-    bad_interval: Fault,
-    shared_cell: Fault,
-    overlapping: Fault,
-    spans: Pointer<u64>,
-    points: i32,
-    intervals: i32,
-    channels: i32,
+twin! {
+    "bev_pool.cu": Pooling;
+    struct Pooling {
+        depth: Floats,
+        feat: Floats,
+        output: Floats,
+        depth_ranks: Ranks,
+        feat_ranks: Ranks,
+        bev_ranks: Ranks,
+        starts: Ints,
+        lengths: Ints,
+        bad_interval: Fault,
+        shared_cell: Fault,
+        overlapping: Fault,
+        spans: Pointer<u64>,
+        points: i32,
+        intervals: i32,
+        channels: i32,
+    }
 }
 
 pub fn example(rng: &mut fastrand::Rng) -> Case {
@@ -60,7 +66,9 @@ pub fn pool(call: &Call<Gpu>, sizes: Sizes) -> Result<()> {
         depth: call.floats(DEPTH)?,
         feat: call.floats(FEAT)?,
         output,
-        ranks: [ranks(RANKS_DEPTH, depths)?, ranks(RANKS_FEAT, pixels)?, ranks(RANKS_BEV, cells)?],
+        depth_ranks: ranks(RANKS_DEPTH, depths)?,
+        feat_ranks: ranks(RANKS_FEAT, pixels)?,
+        bev_ranks: ranks(RANKS_BEV, cells)?,
         starts: call.ints(STARTS)?,
         lengths: call.ints(LENGTHS)?,
         bad_interval: gpu.fault(move |interval| bad_interval(interval as usize, points))?,

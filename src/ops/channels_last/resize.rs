@@ -2,7 +2,7 @@
 
 use super::{INPUT, Output, declare, dims_of, fill, is_wide, offset, strides, with_maps};
 use crate::cpu::Cpu;
-use crate::cuda::{Floats, Gpu};
+use crate::cuda::{Floats, Gpu, twin};
 use crate::ops::standalone::Case;
 use crate::ops::{Attribute, Attributes, Call, Declaration, Dim, Op, OutputSizes, Port, Shapes};
 use crate::tensor::{DType, HostTensor};
@@ -41,14 +41,16 @@ struct Resize {
     scales: Option<[f32; 2]>,
 }
 
-/// Where an output's index lies in the input. `Mapping` in kernels/channels_last.cu.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Mapping {
-    input: i32,
-    shift: f32,
-    factor: f32,
-    divisor: f32,
+twin! {
+    "channels_last.cu": Mapping;
+    /// Where an output's index lies in the input.
+    #[derive(Clone, Copy)]
+    struct Mapping {
+        input: i32,
+        shift: f32,
+        factor: f32,
+        divisor: f32,
+    }
 }
 
 impl Mapping {
@@ -61,12 +63,17 @@ impl Mapping {
     }
 }
 
-#[repr(C)]
-struct Parameters {
-    output: Output,
-    input: Floats,
-    mappings: [Mapping; 4],
-    is_linear: bool,
+twin! {
+    "channels_last.cu": Resize;
+    struct Parameters {
+        output: Output,
+        input: Floats,
+        images: Mapping,
+        y: Mapping,
+        x: Mapping,
+        channels: Mapping,
+        is_linear: bool,
+    }
 }
 
 impl Resize {
@@ -179,7 +186,8 @@ impl Op for Resize {
             shape,
             channels == shape[3] && is_wide(input, channels),
         );
-        let parameters = Parameters { output, input, mappings, is_linear: self.is_linear };
+        let [images, y, x, channels] = mappings;
+        let parameters = Parameters { output, input, images, y, x, channels, is_linear: self.is_linear };
         // SAFETY: the kernel keeps each position inside the input, which is empty only if the output is.
         unsafe { call.device.launch("channels_last_resize", output.grid(), &parameters) }
     }

@@ -18,7 +18,7 @@ use crate::cpu::{Cpu, Scratch};
 pub struct Kept<'a, O> {
     overlap: O,
     /// An IoU above this suppresses.
-    bar: f32,
+    iou_limit: f32,
     blocks: Scratch<'a, Block>,
     next_block: Scratch<'a, u32>,
     used_blocks: u32,
@@ -39,21 +39,21 @@ impl<'a, O: Overlap> Kept<'a, O> {
         let mut chains = cpu.scratch(&[classes])?;
         chains.fill(Chain::zeroed());
         let (blocks, next_block) = (cpu.scratch(&[count])?, cpu.scratch(&[count])?);
-        Ok(Self { overlap, bar: iou.exclusive_iou(), blocks, next_block, used_blocks: 0, chains })
+        Ok(Self { overlap, iou_limit: iou.exclusive_iou(), blocks, next_block, used_blocks: 0, chains })
     }
 
     /// The place, among those that the class has kept, of the first box that suppresses this one.
     #[inline(always)]
     pub fn first_rival<S: Simd>(&self, simd: S, class: usize, outline: &Outline) -> Option<usize> {
         let Chain { first, boxes, .. } = self.chains[class];
-        if self.bar < 0.0 {
+        if self.iou_limit < 0.0 {
             return (boxes > 0).then_some(0);
         }
         let (blocks, next_block, mut block) = (&*self.blocks, &*self.next_block, first as usize);
         for start in (0..boxes as usize).step_by(MAX_LANES) {
             for lane in (0..MAX_LANES).step_by(S::f32s::LEN) {
                 if let Some(iou) = self.overlap.iou(simd, outline, &blocks[block], lane) {
-                    let rivals = iou.simd_gt(self.bar).to_bitmask();
+                    let rivals = iou.simd_gt(self.iou_limit).to_bitmask();
                     if rivals != 0 {
                         return Some(start + lane + rivals.trailing_zeros() as usize);
                     }

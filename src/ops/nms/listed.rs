@@ -65,14 +65,14 @@ fn class_major<Device>(call: &Call<Device>, width: usize) -> Result<[usize; 3]> 
     Ok([if boxes == 0 { 0 } else { images }, classes, boxes])
 }
 
-/// Checks the work on lists of `count` scores, of which up to `keep` that pass `bar` may be kept, and returns
+/// Checks the work on lists of `count` scores, of which up to `keep` that pass `threshold` may be kept, and returns
 /// the most that one list keeps. `candidates` goes from the number that pass to the number of boxes compared
 /// with those kept.
 fn most_kept(
     call: &Call<Cpu>,
     scores: &[f32],
     [count, keep]: [usize; 2],
-    bar: Threshold,
+    threshold: Threshold,
     candidates: impl Fn(usize) -> usize,
 ) -> Result<usize> {
     let limit = call.limit(BOX_COMPARISONS);
@@ -82,7 +82,7 @@ fn most_kept(
     }
     let (mut most, mut comparisons) = (0, 0);
     for scores in scores.chunks(count) {
-        let passing = scores.iter().filter(|&&score| bar.passes(score)).count();
+        let passing = scores.iter().filter(|&&score| threshold.passes(score)).count();
         let kept = passing.min(keep);
         (most, comparisons) = (most.max(kept), comparisons + kept * candidates(passing));
     }

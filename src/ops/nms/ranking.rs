@@ -126,9 +126,9 @@ impl<'a> Ranking<'a> {
         let parts = (total / SCORES_PER_TASK).clamp(1, cpu.threads);
         let part_len = total.div_ceil(parts);
         // Each part's keys follow their count.
-        let room = 1 + (2 * count).min(part_len + 1);
-        let keys = self.batch.insert(cpu.scratch(&[parts, room])?);
-        cpu.for_each_chunk(keys, room, |part, keys| {
+        let capacity = 1 + (2 * count).min(part_len + 1);
+        let keys = self.batch.insert(cpu.scratch(&[parts, capacity])?);
+        cpu.for_each_chunk(keys, capacity, |part, keys| {
             let (len, keys) = keys.split_at_mut(1);
             let mut best = Best { keys, len: 0, count, range: remaining.clone() };
             let indices = part * part_len..total.min((part + 1) * part_len);
@@ -137,7 +137,7 @@ impl<'a> Ranking<'a> {
             Ok(())
         })?;
         let mut len = 0;
-        for start in (0..parts).map(|part| part * room) {
+        for start in (0..parts).map(|part| part * capacity) {
             let found = keys[start] as usize;
             keys.copy_within(start + 1..start + 1 + found, len);
             len += found;

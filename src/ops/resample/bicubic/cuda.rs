@@ -2,25 +2,30 @@
 
 use super::Bicubic;
 use crate::Result;
-use crate::cuda::{Floats, Gpu, Grid};
+use crate::cuda::{Floats, Gpu, Grid, twin};
 use crate::ops::standalone::Case;
 use crate::ops::{Attribute, Call};
 use crate::tensor::HostTensor;
 
-#[repr(C)]
-struct Axis {
-    input: i32,
-    output: i32,
-    step: f32,
-    centre: f32,
+twin! {
+    "resample.cu": Axis;
+    struct Axis {
+        input: i32,
+        output: i32,
+        step: f32,
+        centre: f32,
+    }
 }
 
-#[repr(C)]
-struct Parameters {
-    input: Floats,
-    output: Floats,
-    axes: [Axis; 2],
-    planes: i32,
+twin! {
+    "resample.cu": Bicubic;
+    struct Parameters {
+        input: Floats,
+        output: Floats,
+        y: Axis,
+        x: Axis,
+        planes: i32,
+    }
 }
 
 pub fn example(rng: &mut fastrand::Rng) -> Case {
@@ -30,15 +35,17 @@ pub fn example(rng: &mut fastrand::Rng) -> Case {
 
 pub fn resize(op: &Bicubic, call: &Call<Gpu>) -> Result<()> {
     let (axes, [images, channels, ..]) = (op.axes(call)?, call.dims::<4>(0)?);
+    let [y, x] = axes.map(|super::Axis { input, output, step, centre }| Axis {
+        input: input as i32,
+        output: output as i32,
+        step,
+        centre,
+    });
     let parameters = Parameters {
         input: call.floats(0)?,
         output: call.output_floats(0, None)?,
-        axes: axes.map(|super::Axis { input, output, step, centre }| Axis {
-            input: input as i32,
-            output: output as i32,
-            step,
-            centre,
-        }),
+        y,
+        x,
         planes: (images * channels) as i32,
     };
     let grid = Grid::channel_runs([1, images * channels, axes[0].output * axes[1].output]);
