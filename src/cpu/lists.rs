@@ -18,6 +18,10 @@ impl<'a, T> ScratchList<'a, T> {
         Ok(Self { room: cpu.room(shape)?, len: 0 })
     }
 
+    pub fn clear(&mut self) {
+        self.len = 0;
+    }
+
     /// # Panics
     /// If the list is full.
     #[inline]

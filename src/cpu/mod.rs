@@ -7,14 +7,17 @@ pub mod gather;
 pub mod gemm;
 pub mod lists;
 pub mod math;
+pub mod matmul;
 pub mod panel;
 pub mod pixels;
 pub mod planes;
+pub mod rows;
 mod shared;
 pub mod simd;
 mod system;
 pub mod taps;
 pub mod tiling;
+pub mod transpose;
 pub mod warp;
 
 pub use shared::SharedSlice;

@@ -66,6 +66,60 @@ pub fn store_partial<S: Simd>(vector: S::f32s, values: &mut [f32]) {
     values.copy_from_slice(&padded[..values.len()]);
 }
 
+/// The starts of vectors that cover `len` values, which are a vector's worth at least.
+/// The last overlaps the one before it, rather than running past the end.
+#[inline(always)]
+pub fn covering<S: Simd>(len: usize) -> impl Iterator<Item = usize> {
+    let last = len.strict_sub(S::f32s::LEN);
+    (0..len.div_ceil(S::f32s::LEN)).map(move |vector| (vector * S::f32s::LEN).min(last))
+}
+
+/// # Safety
+/// A vector's worth of values lies at `address`.
+#[inline(always)]
+pub unsafe fn read<S: Simd>(simd: S, address: *const f32) -> S::f32s {
+    // SAFETY: as the caller promises.
+    load(simd, unsafe { std::slice::from_raw_parts(address, S::f32s::LEN) })
+}
+
+/// # Safety
+/// There is room for a vector at `address`, which nothing else uses.
+#[inline(always)]
+pub unsafe fn write<S: Simd>(vector: S::f32s, address: *mut f32) {
+    // SAFETY: as the caller promises.
+    store::<S>(vector, unsafe { std::slice::from_raw_parts_mut(address, S::f32s::LEN) });
+}
+
+/// Gives each lane the value of the lane that `sources` names for it.
+#[inline(always)]
+pub fn permute<S: Simd>(simd: S, values: S::f32s, sources: S::u32s) -> S::f32s {
+    #[cfg(target_arch = "x86_64")]
+    if let Level::Avx2(_) = simd.level() {
+        use std::mem::transmute_copy;
+        // SAFETY: the level has that instruction, and vectors of that size.
+        return unsafe {
+            let (values, sources) = (transmute_copy(&values), transmute_copy(&sources));
+            transmute_copy(&std::arch::x86_64::_mm256_permutevar8x32_ps(values, sources))
+        };
+    }
+    let bytes = sources * S::u32s::splat(simd, 0x0404_0404) + 0x0302_0100;
+    values.bitcast::<S::u8s>().swizzle_dyn(bytes.bitcast::<S::u8s>()).bitcast()
+}
+
+/// Copies a short run, for which calling `memcpy` would take longer.
+#[inline(always)]
+pub fn copy<S: Simd>(simd: S, from: &[f32], to: &mut [f32]) {
+    let (len, lanes) = (to.len(), S::f32s::LEN);
+    assert_eq!(from.len(), len);
+    if len < lanes {
+        return to.copy_from_slice(from);
+    }
+    for start in covering::<S>(len) {
+        // SAFETY: the vector lies in both slices.
+        unsafe { write::<S>(read(simd, from.as_ptr().add(start)), to.as_mut_ptr().add(start)) };
+    }
+}
+
 /// Asks for the cache line of `values[index]` to be brought near. Any index is harmless.
 #[inline(always)]
 pub fn prefetch(values: &[f32], index: usize) {

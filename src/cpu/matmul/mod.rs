@@ -1,0 +1,148 @@
+//! The matrix product behind convolutions, linear layers and attention: rows of pixels or tokens, times packed
+//! weights, with an epilogue. Vectors run along the weights' columns, so results have their channels last.
+
+mod kernel;
+mod packed;
+mod quantize;
+mod tasks;
+
+use std::ops::Range;
+
+use fearless_simd::dispatch;
+pub use kernel::{Ahead, Product, TILE_ROWS};
+use packed::Block;
+pub use packed::{Packed, Packing};
+use quantize::{Side, quantize};
+pub use tasks::{Cuts, Work};
+
+use super::epilogue::Epilogue;
+use super::rows::{Rows, RowsMut};
+use super::simd::MAX_LANES;
+use super::{Cpu, Scratch};
+use crate::Result;
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Precision {
+    /// f32.
+    #[default]
+    Exact,
+    /// Block-scaled int16.
+    Fast,
+}
+
+/// Writes the given rows of a matrix, over the given range of its depth.
+pub type Fill<'a> = &'a dyn Fn(Range<usize>, Range<usize>, &mut RowsMut);
+
+#[derive(Clone, Copy)]
+pub enum Left<'a> {
+    Stored(Rows<'a>),
+    /// Made a block at a time, which never leaves the cache.
+    Filled(Fill<'a>),
+}
+
+/// Rows that are filled together before they are quantised, while they are in the L1 cache.
+const STAGED_ROWS: usize = 8;
+
+/// Multiplies in parallel.
+pub fn multiply(cpu: &Cpu, left: Rows, right: Packed, epilogue: Epilogue, output: &mut RowsMut) -> Result<()> {
+    let work = Work::of(&right.packing, output.shape()[0], 0);
+    Cuts::new(work, cpu.threads).for_each(cpu, output, |rows, columns, mut output| {
+        let epilogue = epilogue.part(rows.clone(), columns.clone());
+        multiply_part(cpu, Left::Stored(left.rows(rows)), right, columns.start, epilogue, &mut output)
+    })
+}
+
+/// Multiplies on the calling thread, by the columns of `right` from `first` on, where a panel must start.
+pub fn multiply_part(
+    cpu: &Cpu,
+    left: Left,
+    right: Packed,
+    first: usize,
+    epilogue: Epilogue,
+    output: &mut RowsMut,
+) -> Result<()> {
+    let (packing, [rows, width]) = (right.packing, output.shape());
+    assert!(packing.depth > 0);
+    let mut room = Room::new(cpu, &packing, left, rows)?;
+    for block in packing.blocks() {
+        let (is_first, is_last) = (block.depth.start == 0, block.depth.end == packing.depth);
+        let prepared = room.prepare(cpu, left, &block);
+        for columns in packing.panels(first..first + width) {
+            let words_at = |column, word: usize| {
+                let (place, width) = packing.panel(column);
+                (place.start + word * width, width)
+            };
+            let (start, panel_width) = words_at(columns.start, block.words.start);
+            let (next, next_width) = match columns.end < first + width {
+                true => words_at(columns.end, block.words.start),
+                false => words_at(first, if is_last { 0 } else { block.words.end }),
+            };
+            let own = columns.start - first..columns.end - first;
+            let (epilogue, mut output) = (epilogue.part(0..rows, own.clone()), output.columns(own));
+            let (addends, bounds) = if is_last { epilogue.linear_part(rows) } else { ([None; 2], None) };
+            let next = Ahead::new(right.words.as_ptr().wrapping_add(next), block.words.len() * next_width);
+            let product = Product {
+                precision: packing.precision,
+                left: prepared,
+                panel: &right.words[start..][..block.words.len() * panel_width],
+                accumulates: !is_first,
+                addends,
+                bounds,
+                ahead: [next, Ahead::NOTHING],
+            };
+            product.write(cpu.level, &mut output);
+        }
+    }
+    epilogue.finish_rest(cpu.level, output);
+    Ok(())
+}
+
+/// Holds a block of the left factor, unless the kernel can read that where it lies.
+struct Room<'a> {
+    values: Option<Scratch<'a, f32>>,
+    packing: Packing,
+    rows: usize,
+    /// Of the block's rows, and of the staged ones after them. The extra line spreads rows over the cache's sets.
+    strides: [usize; 2],
+}
+
+impl<'a> Room<'a> {
+    fn new(cpu: &Cpu<'a>, packing: &Packing, left: Left, rows: usize) -> Result<Self> {
+        let depth = packing.block_depth();
+        let strides = match packing.precision {
+            Precision::Exact => [depth + MAX_LANES, 0],
+            Precision::Fast => [depth / 2 + MAX_LANES, depth],
+        };
+        let is_needed = packing.precision == Precision::Fast || matches!(left, Left::Filled(_));
+        let values = is_needed.then(|| cpu.scratch(&[rows * strides[0] + STAGED_ROWS * strides[1]]));
+        Ok(Self { values: values.transpose()?, packing: *packing, rows, strides })
+    }
+
+    fn prepare<'r>(&'r mut self, cpu: &Cpu, left: Left<'r>, Block { depth, words }: &Block) -> Rows<'r> {
+        let (rows, [stride, staged_stride]) = (self.rows, self.strides);
+        let values = self.values.as_deref_mut().unwrap_or_default();
+        let (values, staged) = values.split_at_mut(values.len().min(rows * stride));
+        match (self.packing.precision, left) {
+            (Precision::Exact, Left::Stored(left)) => return left.columns(depth.clone()),
+            (Precision::Exact, Left::Filled(fill)) => {
+                fill(0..rows, depth.clone(), &mut RowsMut::new(values, [rows, depth.len()], stride));
+            }
+            (Precision::Fast, Left::Stored(left)) => quantize_rows(cpu, left.columns(depth.clone()), values, stride),
+            (Precision::Fast, Left::Filled(fill)) => {
+                for first in (0..rows).step_by(STAGED_ROWS) {
+                    let own = first..rows.min(first + STAGED_ROWS);
+                    let mut staged = RowsMut::new(staged, [own.len(), depth.len()], staged_stride);
+                    fill(own, depth.clone(), &mut staged);
+                    quantize_rows(cpu, staged.view(), &mut values[first * stride..], stride);
+                }
+            }
+        }
+        Rows::new(values, [rows, words.len()], stride)
+    }
+}
+
+fn quantize_rows(cpu: &Cpu, rows: Rows, words: &mut [f32], stride: usize) {
+    dispatch!(cpu.level, simd => for (row, words) in (0..rows.shape()[0]).zip(words.chunks_exact_mut(stride)) {
+        quantize(simd, Side::Left, rows.row(row), words);
+    });
+}

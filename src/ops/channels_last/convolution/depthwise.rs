@@ -1,0 +1,160 @@
+//! Convolutions whose groups each lie within a vector: depthwise ones, and narrow ones such as ResNeXt's.
+//!
+//! A strip of pixels keeps its sums in registers, so that each input is loaded once for a line of the kernel.
+
+use std::ops::Range;
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch};
+
+use super::{Filter, Layer};
+use crate::Result;
+use crate::cpu::Cpu;
+use crate::cpu::epilogue::Epilogue;
+use crate::cpu::lists::ScratchList;
+use crate::cpu::rows::{Rows, RowsMut};
+use crate::cpu::simd::{covering, permute, read};
+use crate::cpu::transpose::transpose_block;
+
+/// It divides the sides of ImageNet's maps, and leaves registers for a line of seven weights.
+const STRIP: usize = 7;
+
+/// A row of all the channels for each tap, and for each of a group's inputs.
+pub fn pack(level: Level, weight: Rows, packed: &mut [f32]) {
+    transpose_block(level, weight, &mut RowsMut::dense(packed, weight.shape()[0]));
+}
+
+pub fn convolve(cpu: &Cpu, layer: &Layer, output: &mut RowsMut) -> Result<()> {
+    let (source, channels) = (&layer.source, output.shape()[1]);
+    let mut joined;
+    let input = match source.whole(0..channels) {
+        Some(whole) => whole,
+        None => {
+            joined = cpu.scratch(&[source.images, source.size[0], source.size[1], channels])?;
+            source.join(cpu, &mut joined)?;
+            Rows::dense(&joined, channels)
+        }
+    };
+    let mut zeros = cpu.scratch(&[channels])?;
+    zeros.fill(0.0);
+    let Filter { inputs, kernel, axes: [_, across], .. } = layer.filter;
+    output.for_each_band(cpu, layer.size[1], |pixels, mut output| {
+        let band = Band { cpu, layer, input, zeros: &zeros, pixels };
+        dispatch!(cpu.level, simd => match (inputs, kernel[1], across.stride, across.dilation) {
+            (1, 3, 1, 1) => band.write::<_, 3, 1, false>(simd, &mut output),
+            (1, 3, 2, 1) => band.write::<_, 3, 2, false>(simd, &mut output),
+            (1, 5, 1, 1) => band.write::<_, 5, 1, false>(simd, &mut output),
+            (1, 5, 2, 1) => band.write::<_, 5, 2, false>(simd, &mut output),
+            (1, 7, 1, 1) => band.write::<_, 7, 1, false>(simd, &mut output),
+            (1, ..) => band.write::<_, 1, 1, false>(simd, &mut output),
+            (_, 3, 1, 1) => band.write::<_, 3, 1, true>(simd, &mut output),
+            _ => band.write::<_, 1, 1, true>(simd, &mut output),
+        })
+    })
+}
+
+/// Whole lines of the output.
+struct Band<'a> {
+    cpu: &'a Cpu<'a>,
+    layer: &'a Layer<'a>,
+    input: Rows<'a>,
+    zeros: &'a [f32],
+    pixels: Range<usize>,
+}
+
+/// The input pixels that a strip reads for a run of `TAPS` neighbouring taps. With one tap, there is one for each
+/// pixel of the strip, whatever the stride.
+struct Run {
+    weights: *const f32,
+    pixels: [*const f32; 2 * STRIP + 3],
+}
+
+impl Band<'_> {
+    #[inline(never)]
+    fn write<S: Simd, const TAPS: usize, const STRIDE: usize, const MIXES: bool>(
+        &self,
+        simd: S,
+        output: &mut RowsMut,
+    ) -> Result<()> {
+        let (Layer { filter, size: [_, width], epilogue, .. }, channels) = (*self.layer, self.zeros.len());
+        assert_eq!(self.layer.weight.len(), filter.taps() * filter.inputs * channels);
+        let mut runs = ScratchList::new(self.cpu, &[filter.taps() / TAPS])?;
+        for first in (0..self.pixels.len()).step_by(width) {
+            // The last strip overlaps the one before it, where the line is long enough.
+            for left in (0..width).step_by(STRIP).map(|left| left.min(width.saturating_sub(STRIP))) {
+                self.locate::<TAPS, STRIDE>((self.pixels.start + first) / width, left, &mut runs);
+                let strip = first + left..first + width.min(left + STRIP);
+                let epilogue = epilogue.part(self.pixels.start + strip.start..self.pixels.start + strip.end, 0..channels);
+                let mut output = output.part(strip, 0..channels);
+                simd.vectorize(
+                    #[inline(always)]
+                    // SAFETY: each run points to whole pixels, and to its taps' rows of the weight.
+                    || unsafe { write_strip::<S, TAPS, STRIDE, MIXES>(simd, &runs, filter.inputs, &epilogue, &mut output) },
+                );
+                epilogue.finish_rest(self.cpu.level, &mut output);
+            }
+        }
+        Ok(())
+    }
+
+    #[inline(always)]
+    fn locate<const TAPS: usize, const STRIDE: usize>(&self, line: usize, left: usize, runs: &mut ScratchList<Run>) {
+        let Layer { filter: Filter { inputs, kernel, axes: [down, across], .. }, size, .. } = *self.layer;
+        let ([height, width], image) = (self.layer.source.size, line / size[0]);
+        let (top, step) = ((line - image * size[0]) * down.stride, if TAPS == 1 { across.stride } else { 1 });
+        runs.clear();
+        for row in 0..kernel[0] {
+            let y = (top + row * down.dilation).wrapping_sub(down.padding);
+            let is_inside = y < height;
+            for column in (0..kernel[1]).step_by(TAPS) {
+                let start = (left * across.stride + column * across.dilation).wrapping_sub(across.padding);
+                let weights = self.layer.weight[(row * kernel[1] + column) * inputs * self.zeros.len()..].as_ptr();
+                let mut run = Run { weights, pixels: [self.zeros.as_ptr(); _] };
+                for (index, pixel) in run.pixels[..(STRIP - 1) * STRIDE + TAPS].iter_mut().enumerate() {
+                    let x = start.wrapping_add(index * step);
+                    if is_inside && x < width {
+                        *pixel = self.input.row((image * height + y) * width + x).as_ptr();
+                    }
+                }
+                runs.push(run);
+            }
+        }
+    }
+}
+
+/// `members` is the width of a group, which is more than 1 only if it `MIXES`.
+#[inline(always)]
+unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const MIXES: bool>(
+    simd: S,
+    runs: &[Run],
+    members: usize,
+    epilogue: &Epilogue,
+    output: &mut RowsMut,
+) {
+    let (channels, members) = (output.shape()[1], if MIXES { members } else { 1 });
+    let zero = S::f32s::splat(simd, 0.0);
+    let leaders = S::u32s::from_fn(simd, |lane| (lane & !(members - 1)) as u32);
+    for channel in covering::<S>(channels) {
+        let mut sums = [zero; STRIP];
+        for run in runs {
+            for member in 0..members {
+                let mut weights = [zero; TAPS];
+                for (tap, weight) in weights.iter_mut().enumerate() {
+                    // SAFETY: the weight has that row, as the caller promises.
+                    *weight = unsafe { read(simd, run.weights.add((tap * members + member) * channels + channel)) };
+                }
+                for index in 0..(STRIP - 1) * STRIDE + TAPS {
+                    // SAFETY: the pixel has all the channels, as the caller promises.
+                    let values = unsafe { read(simd, run.pixels[index].add(channel)) };
+                    let values = if MIXES { permute(simd, values, leaders + member as u32) } else { values };
+                    for (pixel, sum) in sums.iter_mut().enumerate() {
+                        if let Some(&weight) = weights.get(index.wrapping_sub(pixel * STRIDE)) {
+                            *sum = values.mul_add(weight, *sum);
+                        }
+                    }
+                }
+            }
+        }
+        epilogue.store(simd, sums, channel, output);
+    }
+}

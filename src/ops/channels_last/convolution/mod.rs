@@ -1,0 +1,118 @@
+//! Convolution on the CPU: how a weight is packed, and which kernel runs.
+
+mod depthwise;
+mod direct;
+mod source;
+mod winograd;
+
+use fearless_simd::Level;
+pub use source::Source;
+
+use crate::Result;
+use crate::cpu::Cpu;
+use crate::cpu::epilogue::Epilogue;
+use crate::cpu::matmul::{Packed, Packing, Precision};
+use crate::cpu::rows::{Rows, RowsMut};
+use crate::cpu::simd::lanes;
+use crate::ops::window::Axis;
+
+/// What is known of a convolution before its input is. Pairs are (height, width).
+#[derive(Clone, Copy, Debug)]
+pub struct Filter {
+    pub groups: usize,
+    /// The channels that one group reads, and those that it writes.
+    pub inputs: usize,
+    pub outputs: usize,
+    pub kernel: [usize; 2],
+    pub axes: [Axis; 2],
+    pub precision: Precision,
+}
+
+/// One call's work.
+#[derive(Clone, Copy)]
+struct Layer<'a> {
+    filter: Filter,
+    source: Source<'a>,
+    /// The output's height and width.
+    size: [usize; 2],
+    weight: &'a [f32],
+    epilogue: Epilogue<'a>,
+}
+
+impl Layer<'_> {
+    fn group_weight(&self, packing: Packing, group: usize) -> Packed<'_> {
+        Packed { packing, words: &self.weight[group * packing.words()..][..packing.words()] }
+    }
+}
+
+impl Filter {
+    fn taps(&self) -> usize {
+        self.kernel[0] * self.kernel[1]
+    }
+
+    /// Whether each group lies within one vector, and is as wide in the output.
+    fn is_depthwise(&self, level: Level) -> bool {
+        let lanes = lanes(level);
+        let fits = self.inputs == self.outputs && lanes.is_multiple_of(self.inputs);
+        fits && self.groups > 1 && self.groups * self.inputs >= lanes
+    }
+
+    fn suits_winograd(&self, level: Level) -> bool {
+        self.kernel == [3, 3] && self.axes.iter().all(|axis| axis.stride == 1) && self.inputs >= lanes(level)
+    }
+
+    /// Of one group. Winograd's f32 is faster than a direct product in int16.
+    fn packing(&self, level: Level) -> Packing {
+        let precision = if self.suits_winograd(level) { Precision::Exact } else { self.precision };
+        Packing::new(level, precision, [self.taps() * self.inputs, self.outputs])
+    }
+
+    pub fn packed_len(&self, level: Level) -> usize {
+        let plain = self.outputs * self.taps() * self.inputs;
+        self.groups * if self.is_depthwise(level) { plain } else { self.packing(level).words() }
+    }
+
+    /// `weight` is `[groups * outputs, height, width, inputs]`.
+    pub fn pack(&self, cpu: &Cpu, weight: &[f32], packed: &mut [f32]) -> Result<()> {
+        let weight = Rows::dense(weight, self.taps() * self.inputs);
+        if self.is_depthwise(cpu.level) {
+            depthwise::pack(cpu.level, weight, packed);
+            return Ok(());
+        }
+        let packing = self.packing(cpu.level);
+        packed.chunks_mut(packing.words()).enumerate().try_for_each(|(group, packed)| {
+            packing.pack_transposed(cpu, weight.rows(group * self.outputs..(group + 1) * self.outputs), packed)
+        })
+    }
+
+    /// `output` has a row for each pixel of maps of this `size`, and is not empty.
+    pub fn convolve(
+        self,
+        cpu: &Cpu,
+        (source, weight): (Source, &[f32]),
+        size: [usize; 2],
+        epilogue: Epilogue,
+        output: &mut RowsMut,
+    ) -> Result<()> {
+        let layer = Layer { filter: self, source, size, weight, epilogue };
+        if self.is_depthwise(cpu.level) {
+            depthwise::convolve(cpu, &layer, output)
+        } else if self.suits_winograd(cpu.level) && winograd::is_faster(cpu.level, &layer) {
+            winograd::convolve(cpu, &layer, output)
+        } else {
+            direct::convolve(cpu, &layer, output)
+        }
+    }
+
+    /// A pointwise convolution whose channels are those of a block of pixels, as in a transposed one.
+    pub fn spread(
+        self,
+        cpu: &Cpu,
+        (source, weight): (Source, &[f32]),
+        block: [usize; 2],
+        epilogue: Epilogue,
+        output: &mut RowsMut,
+    ) -> Result<()> {
+        direct::spread(cpu, &Layer { filter: self, source, size: source.size, weight, epilogue }, block, output)
+    }
+}

@@ -1,0 +1,57 @@
+//! A layer's input, which may be several maps that are read as their concatenation.
+
+use std::ops::Range;
+
+use fearless_simd::{Level, dispatch};
+
+use crate::Result;
+use crate::cpu::Cpu;
+use crate::cpu::rows::{Rows, RowsMut};
+use crate::cpu::simd::copy;
+
+#[derive(Clone, Copy)]
+pub struct Source<'a> {
+    /// Each has a row for each pixel.
+    pub parts: &'a [Rows<'a>],
+    pub images: usize,
+    pub size: [usize; 2],
+}
+
+impl<'a> Source<'a> {
+    /// The parts of a range of channels, each with its place in that range.
+    #[inline(always)]
+    pub fn pieces(&self, channels: Range<usize>) -> impl Iterator<Item = (Rows<'a>, Range<usize>)> + use<'a> {
+        let mut next = 0;
+        self.parts.iter().filter_map(move |part| {
+            let first = next;
+            next += part.shape()[1];
+            let (start, end) = (channels.start.max(first), channels.end.min(next));
+            (start < end)
+                .then(|| (part.columns(start - first..end - first), start - channels.start..end - channels.start))
+        })
+    }
+
+    /// A range of channels, if it lies in one part.
+    pub fn whole(&self, channels: Range<usize>) -> Option<Rows<'a>> {
+        let (rows, place) = self.pieces(channels.clone()).next()?;
+        (place.len() == channels.len()).then_some(rows)
+    }
+
+    pub fn copy_to(&self, level: Level, pixels: Range<usize>, channels: Range<usize>, to: &mut RowsMut) {
+        dispatch!(level, simd => for (piece, place) in self.pieces(channels) {
+            let mut to = to.columns(place);
+            for (row, pixel) in pixels.clone().enumerate() {
+                copy(simd, piece.row(pixel), to.row(row));
+            }
+        });
+    }
+
+    /// The same maps as one, in parallel.
+    pub fn join(&self, cpu: &Cpu, joined: &mut [f32]) -> Result<()> {
+        let channels = self.parts.iter().map(|part| part.shape()[1]).sum();
+        RowsMut::dense(joined, channels).for_each_band(cpu, 1, |pixels, mut band| {
+            self.copy_to(cpu.level, pixels, 0..channels, &mut band);
+            Ok(())
+        })
+    }
+}
