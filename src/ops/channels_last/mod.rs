@@ -12,7 +12,7 @@ pub use join::MOST_PARTS;
 
 use super::standalone::Case;
 use super::{Attributes, Declaration, Dim, Op, Port, Shapes};
-use crate::cuda::{Floats, Grid, View};
+use crate::cuda::{Floats, Grid, View, twin};
 use crate::tensor::HostTensor;
 use crate::{Result, ensure};
 
@@ -82,13 +82,14 @@ fn is_wide(values: Floats, channels: usize) -> bool {
     channels.is_multiple_of(vector_len(values)) && values.address().addr().is_multiple_of(16)
 }
 
-/// `Output` in kernels/channels_last.cu.
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Output {
-    values: Floats,
-    shape: [i32; 4],
-    is_wide: bool,
+twin! {
+    "channels_last.cu": Output;
+    #[derive(Clone, Copy)]
+    struct Output {
+        values: Floats,
+        shape: [i32; 4],
+        is_wide: bool,
+    }
 }
 
 impl Output {

@@ -6,7 +6,7 @@ use super::{
     INPUT, ONE_INPUT, Output, declare, dims_of, fill, is_wide, offset, sizes, strides, vector_len, with_maps,
 };
 use crate::cpu::Cpu;
-use crate::cuda::{Floats, Gpu, Grid};
+use crate::cuda::{Floats, Gpu, Grid, twin};
 use crate::ops::standalone::Case;
 use crate::ops::window::Axis;
 use crate::ops::{Attributes, Call, Declaration, Dim, Op, Shapes};
@@ -33,14 +33,26 @@ struct Pool {
     counts_padding: bool,
 }
 
-#[repr(C)]
-struct PoolParameters {
-    output: Output,
-    input: Floats,
-    /// Each has the input's size, the kernel's, the stride and the padding.
-    windows: [[i32; 4]; 2],
-    averages: bool,
-    counts_padding: bool,
+twin! {
+    "channels_last.cu": Window;
+    struct Window {
+        input: i32,
+        kernel: i32,
+        stride: i32,
+        padding: i32,
+    }
+}
+
+twin! {
+    "channels_last.cu": Pool;
+    struct PoolParameters {
+        output: Output,
+        input: Floats,
+        y: Window,
+        x: Window,
+        averages: bool,
+        counts_padding: bool,
+    }
 }
 
 impl Pool {
@@ -115,12 +127,17 @@ impl Op for Pool {
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
         let ([sizes, shape], input) = (self.shapes(call)?, call.floats(INPUT)?);
         let output = Output::new(call.output_floats(0, None)?, shape, is_wide(input, shape[3]));
-        let window =
-            |at: usize| [sizes[at + 1], self.kernel[at], self.axes[at].stride, self.axes[at].padding];
+        let window = |at: usize| Window {
+            input: sizes[at + 1] as i32,
+            kernel: self.kernel[at] as i32,
+            stride: self.axes[at].stride as i32,
+            padding: self.axes[at].padding as i32,
+        };
         let parameters = PoolParameters {
             output,
             input,
-            windows: [0, 1].map(|at| window(at).map(|size| size as i32)),
+            y: window(0),
+            x: window(1),
             averages: self.averages,
             counts_padding: self.counts_padding,
         };
@@ -131,17 +148,19 @@ impl Op for Pool {
 
 struct Mean;
 
-#[repr(C)]
-struct SumPixels {
-    input: Floats,
-    output: Floats,
-    pixels: i32,
-    channels: i32,
-    runs: i32,
-    run_pixels: i32,
-    lanes: i32,
-    scale: f32,
-    is_wide: bool,
+twin! {
+    "channels_last.cu": SumPixels;
+    struct SumPixels {
+        input: Floats,
+        output: Floats,
+        pixels: i32,
+        channels: i32,
+        runs: i32,
+        run_pixels: i32,
+        lanes: i32,
+        scale: f32,
+        is_wide: bool,
+    }
 }
 
 /// A block sums this many pixels, unless that would leave more sums than the second step takes in one block.

@@ -2,7 +2,7 @@
 
 use super::{Attention, LOCATIONS, SHAPES, STARTS, Sizes, VALUE, WEIGHTS, bad_level};
 use crate::Result;
-use crate::cuda::{Fault, Floats, Gpu, Grid, Ints, View};
+use crate::cuda::{Fault, Floats, Gpu, Grid, Ints, View, twin};
 use crate::ops::Call;
 use crate::ops::standalone::Case;
 use crate::tensor::HostTensor;
@@ -10,24 +10,32 @@ use crate::tensor::HostTensor;
 /// Bytes in the widest load.
 const WIDE: usize = 16;
 
-#[repr(C)]
-pub struct Sums {
-    value: Floats,
-    locations: Floats,
-    weights: Floats,
-    output: Floats,
-    sizes: [i32; 5],
-    elements: i32,
-    is_wide: bool,
+twin! {
+    "deform_attention.cu": Sums;
+    pub struct Sums {
+        value: Floats,
+        locations: Floats,
+        weights: Floats,
+        output: Floats,
+        pixels: i32,
+        heads: i32,
+        channels: i32,
+        queries: i32,
+        points: i32,
+        elements: i32,
+        is_wide: bool,
+    }
 }
 
-#[repr(C)]
-struct Levels {
-    sums: Sums,
-    shapes: Ints,
-    starts: Ints,
-    bad_level: Fault,
-    levels: i32,
+twin! {
+    "deform_attention.cu": Attention;
+    struct Levels {
+        sums: Sums,
+        shapes: Ints,
+        starts: Ints,
+        bad_level: Fault,
+        levels: i32,
+    }
 }
 
 impl Sums {
@@ -43,7 +51,11 @@ impl Sums {
             locations: call.floats(inputs[1])?,
             weights: call.floats(inputs[2])?,
             output,
-            sizes: [pixels, heads, channels, queries, points].map(|size| size as i32),
+            pixels: pixels as i32,
+            heads: heads as i32,
+            channels: channels as i32,
+            queries: queries as i32,
+            points: points as i32,
             elements: elements as i32,
             is_wide,
         };

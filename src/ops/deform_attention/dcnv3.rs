@@ -3,7 +3,7 @@
 use super::cuda::Sums;
 use super::{Sizes, cpu};
 use crate::cpu::Cpu;
-use crate::cuda::Gpu;
+use crate::cuda::{Gpu, twin};
 use crate::ops::limits::SAMPLES;
 use crate::ops::standalone::Case;
 use crate::ops::window::Axis;
@@ -33,16 +33,19 @@ struct Geometry {
     columns: usize,
 }
 
-/// `Dcnv3` in kernels/deform_attention.cu.
-#[repr(C)]
-struct Parameters {
-    sums: Sums,
-    /// The map, the kernel, the stride and the dilation.
-    pairs: [[i32; 2]; 4],
-    shift: [f32; 2],
-    offset_scale: f32,
-    columns: i32,
-    skipped: i32,
+twin! {
+    "deform_attention.cu": Dcnv3;
+    struct Parameters {
+        sums: Sums,
+        map: [i32; 2],
+        kernel: [i32; 2],
+        stride: [i32; 2],
+        dilation: [i32; 2],
+        shift: [f32; 2],
+        offset_scale: f32,
+        columns: i32,
+        skipped: i32,
+    }
 }
 
 pub fn example(rng: &mut fastrand::Rng) -> Case {
@@ -153,9 +156,13 @@ impl Op for Dcnv3 {
         let (sums, grid) = Sums::new(call, sizes, [INPUT, OFFSET, MASK])?;
         let pairs =
             [map, self.kernel, self.axes.map(|axis| axis.stride), self.axes.map(|axis| axis.dilation)];
+        let [map, kernel, stride, dilation] = pairs.map(|pair| pair.map(|size| size as i32));
         let parameters = Parameters {
             sums,
-            pairs: pairs.map(|pair| pair.map(|size| size as i32)),
+            map,
+            kernel,
+            stride,
+            dilation,
             shift: self.shift(0),
             offset_scale: self.offset_scale,
             columns: columns as i32,

@@ -3,7 +3,7 @@
 use super::cuda::Sums;
 use super::{OUTPUT, Sizes, cpu};
 use crate::cpu::Cpu;
-use crate::cuda::Gpu;
+use crate::cuda::{Gpu, twin};
 use crate::ops::standalone::Case;
 use crate::ops::{Call, Declaration, Dim, Op, Port, Shapes};
 use crate::tensor::{DType, HostTensor};
@@ -40,11 +40,22 @@ fn example(rng: &mut fastrand::Rng) -> Case {
     case.input(HostTensor::new(&[8], &[6i64, 16, 5, 7, 6, 16, 2, 3]))
 }
 
-#[repr(C)]
-struct Parameters {
-    sums: Sums,
-    table: [[i32; 3]; MOST_LEVELS],
-    levels: i32,
+twin! {
+    "deform_attention.cu": Traced::Level;
+    struct Level {
+        height: i32,
+        width: i32,
+        first: i32,
+    }
+}
+
+twin! {
+    "deform_attention.cu": Traced;
+    struct Parameters {
+        sums: Sums,
+        table: [Level; MOST_LEVELS],
+        levels: i32,
+    }
 }
 
 struct Traced {
@@ -91,6 +102,7 @@ impl Op for Traced {
         let table = level_table(&sizes, call.host_input(MAP_SHAPES)?.values())?;
         // Only a map with no pixels can have a longer side.
         let table = table.map(|level| level.map(|size| size.min(i32::MAX.into()) as i32));
+        let table = table.map(|[height, width, first]| Level { height, width, first });
         let (sums, grid) = Sums::new(call, sizes, OPERANDS)?;
         let parameters = Parameters { sums, table, levels: self.levels as i32 };
         // SAFETY: the shapes and the levels are checked, and the kernel checks each coordinate.

@@ -11,118 +11,141 @@ use super::ranking::{Key, end_of_keys};
 use super::rounds::Rounds;
 use super::{BOXES, SCORES};
 use crate::Result;
-use crate::cuda::{BLOCK, Floats, Gpu, Grid, Ints, Pointer};
+use crate::cuda::twins::{self, CudaType};
+use crate::cuda::{BLOCK, Floats, Gpu, Grid, Ints, Pointer, twin};
 use crate::ops::Call;
 use crate::ops::limits::{BOX_COMPARISONS, Limit};
 
 /// Threads in a block that ranks.
 const RANKERS: usize = 1024;
 
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Keying {
-    boxes: i32,
-    classes: i32,
-    ties_by_class: bool,
-    end: Key,
+twin! {
+    "nms.cu": Keying;
+    #[derive(Clone, Copy)]
+    struct Keying {
+        boxes: i32,
+        classes: i32,
+        ties_by_class: bool,
+        end: Key,
+    }
 }
 
-#[repr(C)]
-struct Candidates {
-    scores: Floats,
-    keying: Keying,
-    background: i32,
-    blocks_per_problem: i32,
-    keys: Pointer<Key>,
-    counts: Pointer<i32>,
+twin! {
+    "nms.cu": Candidates;
+    struct Candidates {
+        scores: Floats,
+        keying: Keying,
+        background: i32,
+        blocks_per_problem: i32,
+        keys: Pointer<Key>,
+        counts: Pointer<i32>,
+    }
 }
 
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Boxes {
-    values: Floats,
-    anchors: Floats,
-    count: i32,
-    classes: i32,
-    width: i32,
-    anchor_images: i32,
-    problems_per_image: i32,
-    coding: Coding,
+impl CudaType for Coding {
+    const KIND: twins::Kind = twins::Kind::Named("Coding");
+}
+
+twin! {
+    "nms.cu": Boxes;
+    #[derive(Clone, Copy)]
+    struct Boxes {
+        values: Floats,
+        anchors: Floats,
+        count: i32,
+        classes: i32,
+        width: i32,
+        anchor_images: i32,
+        problems_per_image: i32,
+        coding: Coding,
+    }
 }
 
 /// An outline and a class.
 pub type Contender = [u32; 8];
 
-#[derive(Clone, Copy)]
-#[repr(C)]
-struct Picks {
-    values: Pointer<Pick>,
-    counts: Pointer<i32>,
-    capacity: i32,
+twin! {
+    "nms.cu": Picks;
+    #[derive(Clone, Copy)]
+    struct Picks {
+        values: Pointer<Pick>,
+        counts: Pointer<i32>,
+        capacity: i32,
+    }
 }
 
-#[repr(C)]
-struct Suppress {
-    keying: Keying,
-    boxes: Boxes,
-    upright: Upright,
-    bar: f32,
-    is_class_agnostic: bool,
-    per_class: i32,
-    per_problem: i32,
-    keys: Pointer<Key>,
-    key_counts: Pointer<i32>,
-    batches: Pointer<Key>,
-    seen: Pointer<i32>,
-    kept: Pointer<Contender>,
-    picks: Picks,
-    rounds: Rounds,
+twin! {
+    "nms.cu": Suppress;
+    struct Suppress {
+        keying: Keying,
+        boxes: Boxes,
+        upright: Upright,
+        iou_limit: f32,
+        is_class_agnostic: bool,
+        per_class: i32,
+        per_problem: i32,
+        keys: Pointer<Key>,
+        key_counts: Pointer<i32>,
+        batches: Pointer<Key>,
+        seen: Pointer<i32>,
+        kept: Pointer<Contender>,
+        picks: Picks,
+        rounds: Rounds,
+    }
 }
 
-#[repr(C)]
-struct Pad {
-    picks: Picks,
-    boxes: Boxes,
-    out_boxes: Floats,
-    out_scores: Floats,
-    float_labels: Floats,
-    labels: Ints,
-    indices: Ints,
-    counts: Ints,
-    box_stride: i32,
-    score_stride: i32,
-    images: i32,
-    keep: i32,
-    no_label: i32,
-    clips: bool,
-    scores_are_logits: bool,
+twin! {
+    "nms.cu": Pad;
+    struct Pad {
+        picks: Picks,
+        boxes: Boxes,
+        out_boxes: Floats,
+        out_scores: Floats,
+        float_labels: Floats,
+        labels: Ints,
+        indices: Ints,
+        counts: Ints,
+        box_stride: i32,
+        score_stride: i32,
+        images: i32,
+        keep: i32,
+        no_label: i32,
+        clips: bool,
+        scores_are_logits: bool,
+    }
 }
 
-#[repr(C)]
-struct List {
-    picks: Picks,
-    problems: i32,
-    problems_per_image: i32,
-    starts: Pointer<i32>,
-    totals: Pointer<Totals>,
-    rows: Pointer<i64>,
+twin! {
+    "nms.cu": List;
+    struct List {
+        picks: Picks,
+        problems: i32,
+        problems_per_image: i32,
+        starts: Pointer<i32>,
+        totals: Pointer<Totals>,
+        rows: Pointer<i64>,
+    }
 }
 
-#[derive(Clone, Copy, Default, Pod, Zeroable)]
-#[repr(C)]
-struct Totals {
-    rows: u64,
-    /// Unwritten unless they were counted.
-    comparisons: u64,
+twin! {
+    "nms.cu": Totals;
+    #[derive(Clone, Copy, Default, Pod, Zeroable)]
+    struct Totals {
+        rows: u64,
+        /// Unwritten unless they were counted.
+        comparisons: u64,
+    }
 }
 
-#[repr(C)]
-struct Comparisons {
-    counts: Pointer<i32>,
-    totals: Pointer<Totals>,
-    most: u64,
-    problems: i32,
-    capacity: i32,
+twin! {
+    "nms.cu": Comparisons;
+    struct Comparisons {
+        counts: Pointer<i32>,
+        totals: Pointer<Totals>,
+        most: u64,
+        problems: i32,
+        capacity: i32,
+    }
 }
 
 /// Independent sets of scores, each [boxes, classes].
@@ -178,7 +201,7 @@ impl Problems {
             keying,
             boxes,
             upright,
-            bar: rules.iou.exclusive_iou(),
+            iou_limit: rules.iou.exclusive_iou(),
             is_class_agnostic: rules.is_class_agnostic,
             per_class: saturate(rules.per_class),
             per_problem: saturate(rules.most_walked(classes)),

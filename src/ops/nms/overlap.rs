@@ -3,6 +3,7 @@
 use fearless_simd::prelude::*;
 
 use crate::cpu::simd::{MAX_LANES, load};
+use crate::cuda::twin;
 
 /// A box as a tensor holds it. An upright box leaves the last value 0.
 pub type Coordinates = [f32; 5];
@@ -53,18 +54,20 @@ impl Kind {
     }
 }
 
-/// Boxes (x1, y1, x2, y2). The default is the plain definition, and the fields are the plugins' variations.
-#[derive(Clone, Copy, Debug, Default)]
-#[repr(C)]
-pub struct Upright {
-    /// Whether swapped corners are put in order, or make an empty box.
-    pub orders_corners: bool,
-    /// Added to each side of a box: 1 where coordinates count whole pixels, both ends included.
-    pub area_offset: f32,
-    /// Added to each side of an intersection.
-    pub intersection_offset: f32,
-    /// Boxes that are further apart than this do not intersect, whatever the offsets.
-    pub widest_gap: f32,
+twin! {
+    "nms.cu": Upright;
+    /// Boxes (x1, y1, x2, y2). The default is the plain definition, and the fields are the plugins' variations.
+    #[derive(Clone, Copy, Debug, Default)]
+    pub struct Upright {
+        /// Whether swapped corners are put in order, or make an empty box.
+        pub orders_corners: bool,
+        /// Added to each side of a box: 1 where coordinates count whole pixels, both ends included.
+        pub area_offset: f32,
+        /// Added to each side of an intersection.
+        pub intersection_offset: f32,
+        /// Boxes that are further apart than this do not intersect, whatever the offsets.
+        pub widest_gap: f32,
+    }
 }
 
 impl Upright {

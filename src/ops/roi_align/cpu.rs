@@ -187,7 +187,7 @@ impl Pooling<'_> {
     fn pool_bins<S: Simd>(&self, simd: S, roi: &Roi, first_bin: usize, source: Source<S>) -> Square<S> {
         let (lanes, plane, takes_max) = (S::f32s::LEN, self.geometry.levels[roi.level], self.op.takes_max);
         let mut pooled = [S::f32s::splat(simd, if takes_max { f32::MIN } else { 0.0 }); MAX_LANES];
-        if !takes_max && roi.region.dwarfs(plane) {
+        if !takes_max && roi.region.averages_to_zero_on(plane) {
             return pooled;
         }
         let sampler = Sampler { source, region: roi.region, plane, takes_max };

@@ -75,7 +75,7 @@ impl Region {
     }
 
     /// Whether so few of a bin's samples can meet `plane` that their average is lost in f32's rounding.
-    pub fn dwarfs(&self, [height, width]: [usize; 2]) -> bool {
+    pub fn averages_to_zero_on(&self, [height, width]: [usize; 2]) -> bool {
         /// f32 has 24 bits, and at most 16 samples count for a pixel, even on the smallest plane.
         const SAMPLES_PER_PIXEL: f32 = (1 << 28) as f32;
         self.samples[0] * self.samples[1] > SAMPLES_PER_PIXEL * (height * width) as f32
