@@ -16,7 +16,10 @@ pub enum Curve {
     Gelu,
     /// GELU's approximation by tanh.
     TanhGelu,
-    HardSigmoid { alpha: f32, beta: f32 },
+    HardSigmoid {
+        alpha: f32,
+        beta: f32,
+    },
     HardSwish,
 }
 
@@ -54,7 +57,12 @@ impl Activation {
         // Each has a loop of its own, with its constants in registers.
         macro_rules! update {
             ($x:ident => $value:expr) => {
-                update(simd, values, #[inline(always)] |$x| $value)
+                update(
+                    simd,
+                    values,
+                    #[inline(always)]
+                    |$x| $value,
+                )
             };
         }
         match self.curve {
@@ -63,7 +71,9 @@ impl Activation {
             Some(Curve::Silu) => update!(x => gate(simd, x, x)),
             Some(Curve::Gelu) => update!(x => gelu(simd, x)),
             Some(Curve::TanhGelu) => update!(x => gate(simd, x, x * (x * x).mul_add(CUBIC, LINEAR))),
-            Some(Curve::HardSigmoid { alpha, beta }) => update!(x => clamp(simd, x.mul_add(alpha, beta), [0.0, 1.0])),
+            Some(Curve::HardSigmoid { alpha, beta }) => {
+                update!(x => clamp(simd, x.mul_add(alpha, beta), [0.0, 1.0]))
+            }
             Some(Curve::HardSwish) => update!(x => x * clamp(simd, x.mul_add(1.0 / 6.0, 0.5), [0.0, 1.0])),
         }
         if self.slope != 1.0 {
@@ -170,7 +180,8 @@ pub struct Epilogue<'a> {
 }
 
 impl<'a> Epilogue<'a> {
-    pub const NONE: Self = Self { bias: None, residual: None, adds_last: false, activation: Activation::NONE };
+    pub const NONE: Self =
+        Self { bias: None, residual: None, adds_last: false, activation: Activation::NONE };
 
     #[inline]
     pub fn part(self, rows: Range<usize>, columns: Range<usize>) -> Self {
@@ -187,7 +198,8 @@ impl<'a> Epilogue<'a> {
     /// What to add to this many rows of sums, and the bounds to clamp them to then.
     #[inline]
     pub fn linear_part(self, rows: usize) -> ([Option<Rows<'a>>; 2], Option<[f32; 2]>) {
-        let addends = [self.bias.map(|bias| Rows::repeated(bias, rows)), self.residual.filter(|_| !self.adds_last)];
+        let addends =
+            [self.bias.map(|bias| Rows::repeated(bias, rows)), self.residual.filter(|_| !self.adds_last)];
         (addends, self.activation.bounds().filter(|_| self.activation.only_clamps()))
     }
 

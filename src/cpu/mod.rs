@@ -1,6 +1,5 @@
 //! What CPU kernels share: threads, scratch memory, SIMD, GEMM and sampling.
 
-pub mod bilinear;
 pub mod epilogue;
 pub mod floats;
 pub mod gather;

@@ -3,6 +3,9 @@
 //! A function that is generic over [`Simd`] must be `#[inline(always)]`, and so must any closure that
 //! holds vectors: only code inlined into `dispatch!` is compiled for the chosen instruction set.
 
+#[cfg(target_arch = "x86_64")]
+use std::{arch::x86_64 as x86, mem::transmute_copy};
+
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
@@ -50,6 +53,21 @@ pub fn load_partial<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
     if values.len() >= S::f32s::LEN {
         return load(simd, values);
     }
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: each level has its instruction and vectors of that size, and only the lanes of `values` are read.
+    unsafe {
+        match simd.level() {
+            Level::Avx512(_) => {
+                return transmute_copy(&x86::_mm512_maskz_loadu_ps((1 << values.len()) - 1, values.as_ptr()));
+            }
+            Level::Avx2(_) => {
+                let lanes =
+                    S::i32s::from_fn(simd, |lane| lane as i32).simd_lt(values.len() as i32).to_vector();
+                return transmute_copy(&x86::_mm256_maskload_ps(values.as_ptr(), transmute_copy(&lanes)));
+            }
+            _ => {}
+        }
+    }
     let mut padded = [0.0; MAX_LANES];
     padded[..values.len()].copy_from_slice(values);
     load(simd, &padded)
@@ -61,9 +79,35 @@ pub fn store_partial<S: Simd>(vector: S::f32s, values: &mut [f32]) {
     if values.len() >= S::f32s::LEN {
         return store::<S>(vector, values);
     }
+    #[cfg(target_arch = "x86_64")]
+    if let Level::Avx512(_) = vector.token().level() {
+        // SAFETY: the level has that instruction and vectors of that size, and only the lanes of `values` are written.
+        return unsafe {
+            x86::_mm512_mask_storeu_ps(values.as_mut_ptr(), (1 << values.len()) - 1, transmute_copy(&vector))
+        };
+    }
+    // AVX2's masked store is slow on AMD's cores.
     let mut padded = [0.0; MAX_LANES];
     store::<S>(vector, &mut padded);
-    values.copy_from_slice(&padded[..values.len()]);
+    copy_few(&padded[..values.len()], values);
+}
+
+/// Copies under eight values, as two runs of a fixed length that may overlap.
+#[inline(always)]
+fn copy_few(from: &[f32], to: &mut [f32]) {
+    #[inline(always)]
+    fn both_ends<const LEN: usize>(from: &[f32], to: &mut [f32]) {
+        let last = to.len() - LEN;
+        to[..LEN].copy_from_slice(&from[..LEN]);
+        to[last..].copy_from_slice(&from[last..last + LEN]);
+    }
+    match to.len() {
+        0 => {}
+        1 => to[0] = from[0],
+        2..4 => both_ends::<2>(from, to),
+        4..8 => both_ends::<4>(from, to),
+        _ => to.copy_from_slice(from),
+    }
 }
 
 /// The starts of vectors that cover `len` values, which are a vector's worth at least.
@@ -95,11 +139,10 @@ pub unsafe fn write<S: Simd>(vector: S::f32s, address: *mut f32) {
 pub fn permute<S: Simd>(simd: S, values: S::f32s, sources: S::u32s) -> S::f32s {
     #[cfg(target_arch = "x86_64")]
     if let Level::Avx2(_) = simd.level() {
-        use std::mem::transmute_copy;
         // SAFETY: the level has that instruction, and vectors of that size.
         return unsafe {
             let (values, sources) = (transmute_copy(&values), transmute_copy(&sources));
-            transmute_copy(&std::arch::x86_64::_mm256_permutevar8x32_ps(values, sources))
+            transmute_copy(&x86::_mm256_permutevar8x32_ps(values, sources))
         };
     }
     let bytes = sources * S::u32s::splat(simd, 0x0404_0404) + 0x0302_0100;
@@ -112,7 +155,7 @@ pub fn copy<S: Simd>(simd: S, from: &[f32], to: &mut [f32]) {
     let (len, lanes) = (to.len(), S::f32s::LEN);
     assert_eq!(from.len(), len);
     if len < lanes {
-        return to.copy_from_slice(from);
+        return if lanes > 8 { store_partial::<S>(load_partial(simd, from), to) } else { copy_few(from, to) };
     }
     for start in covering::<S>(len) {
         // SAFETY: the vector lies in both slices.

@@ -29,7 +29,11 @@ pub fn transpose_each(cpu: &Cpu, from: &[f32], [rows, columns]: [usize; 2], to: 
     from.chunks(len).zip(to.chunks_mut(len)).try_for_each(|(from, to)| {
         let bands = (columns.div_ceil(height), |band: usize| columns.min(band * height));
         RowsMut::dense(to, rows).for_each_block(cpu, bands, width, |own_rows, own_columns, mut block| {
-            transpose_block(cpu.level, Rows::dense(from, columns).rows(own_columns).columns(own_rows), &mut block);
+            transpose_block(
+                cpu.level,
+                Rows::dense(from, columns).rows(own_columns).columns(own_rows),
+                &mut block,
+            );
             Ok(())
         })
     })

@@ -38,6 +38,8 @@ cfg_if::cfg_if! {
         mod resample;
         mod roi_align;
         mod scan;
+        mod slices;
+        mod weight;
 
         mod registry;
         pub use registry::{find, private_registry, registry};

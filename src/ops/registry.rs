@@ -27,6 +27,8 @@ const PRIVATE: &[&[Declaration]] = &[
     conv::OPS,
     channels_last::OPS,
     deform_conv::FUSED,
+    attention::PRIVATE,
+    normalize::PRIVATE,
     nms::PRIVATE,
     roi_align::PRIVATE,
     deform_attention::PRIVATE,

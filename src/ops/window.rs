@@ -1,8 +1,8 @@
 //! What our convolutions share: how a kernel slides, and the activation that was folded in.
 
 use super::Attributes;
-use crate::Result;
-use crate::cpu::epilogue::Activation;
+use crate::cpu::epilogue::{Activation, Curve};
+use crate::{Result, bail};
 
 /// How the kernel moves along the height or the width.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,7 +27,31 @@ impl Axis {
 }
 
 pub fn activation(attributes: &Attributes) -> Result<Activation> {
-    let Activation { slope, low, high } = Activation::NONE;
+    let Activation { slope, low, high, .. } = Activation::NONE;
     let read = |name, default| attributes.float(name, Some(default));
-    Ok(Activation { slope: read("slope", slope)?, low: read("low", low)?, high: read("high", high)? })
+    let curve = match attributes.text("activation", Some("none"))?.as_str() {
+        "none" => None,
+        "sigmoid" => Some(Curve::Sigmoid),
+        "silu" => Some(Curve::Silu),
+        "gelu" => Some(Curve::Gelu),
+        "gelu_tanh" => Some(Curve::TanhGelu),
+        "hard_sigmoid" => Some(Curve::HardSigmoid { alpha: read("alpha", 0.2)?, beta: read("beta", 0.5)? }),
+        "hard_swish" => Some(Curve::HardSwish),
+        other => bail!("attribute 'activation' cannot be '{other}'"),
+    };
+    Ok(Activation { curve, slope: read("slope", slope)?, low: read("low", low)?, high: read("high", high)? })
+}
+
+/// The first of a node's attributes that the op's CUDA form does not implement.
+#[derive(Clone, Copy, Default)]
+pub struct CpuOnly(Option<&'static str>);
+
+impl CpuOnly {
+    pub fn among(attributes: &Attributes, names: &[&'static str]) -> Self {
+        Self(names.iter().copied().find(|name| attributes.0(name).is_some()))
+    }
+
+    pub fn refuse(self) -> Result<()> {
+        self.0.map_or(Ok(()), |name| bail!("attribute '{name}' is only for the CPU"))
+    }
 }

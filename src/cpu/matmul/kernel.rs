@@ -9,7 +9,9 @@ use fearless_simd::{Level, dispatch};
 use super::Precision;
 use crate::cpu::math::clamp;
 use crate::cpu::rows::{Rows, RowsMut};
-use crate::cpu::simd::{MAX_LANES, lanes, prefetch_address, read, store, write};
+use crate::cpu::simd::{
+    MAX_LANES, lanes, load, load_partial, prefetch_address, read, store, store_partial, write,
+};
 
 /// Rows multiplied at once. Their sums take 24 of 32 registers, or 12 of 16.
 pub const TILE_ROWS: usize = 6;
@@ -96,7 +98,9 @@ fn by_height<S: Simd, const VECTORS: usize, const PAIRS: bool>(
     output: &mut RowsMut,
 ) {
     let ([rows, words], shape) = (product.left.shape(), output.shape());
-    assert!(shape[0] == rows && words >= PAIRS.into() && words * VECTORS * S::f32s::LEN <= product.panel.len());
+    assert!(
+        shape[0] == rows && words >= PAIRS.into() && words * VECTORS * S::f32s::LEN <= product.panel.len()
+    );
     assert!(product.addends.iter().flatten().all(|addend| addend.shape() == shape));
     if rows == 0 {
         return;
@@ -296,7 +300,7 @@ unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
                 store::<S>(sum, &mut spilled[vector * lanes..]);
             }
         }
-        return finish_ragged(&mut spilled, product, output, first);
+        return finish_ragged(simd, &spilled, product, output, first);
     }
     let place = |rows: Rows, row: usize, vector: usize| {
         rows.start().wrapping_add((first + row) * rows.stride() + vector * lanes)
@@ -327,21 +331,31 @@ unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
 
 /// For columns that end inside a vector.
 #[inline(never)]
-fn finish_ragged(
-    sums: &mut [[f32; MOST_VECTORS * MAX_LANES]],
+fn finish_ragged<S: Simd>(
+    simd: S,
+    sums: &[[f32; MOST_VECTORS * MAX_LANES]],
     product: &Product,
     output: &mut RowsMut,
     first: usize,
 ) {
-    let [low, high] = product.bounds.unwrap_or([f32::NEG_INFINITY, f32::INFINITY]);
-    for (row, sums) in (first..).zip(sums) {
-        let earlier = product.accumulates.then_some(output.view());
-        for addend in earlier.iter().chain(product.addends.iter().flatten()) {
-            sums.iter_mut().zip(addend.row(row)).for_each(|(sum, addend)| *sum += addend);
-        }
-        for (output, &sum) in output.row(row).iter_mut().zip(&*sums) {
-            let raised = if sum < low { low } else { sum };
-            *output = if raised > high { high } else { raised };
-        }
-    }
+    simd.vectorize(
+        #[inline(always)]
+        || {
+            for (row, sums) in (first..).zip(sums) {
+                for column in (0..output.shape()[1]).step_by(S::f32s::LEN) {
+                    let mut sum = load(simd, &sums[column..]);
+                    for addend in
+                        [product.accumulates.then_some(output.view()), product.addends[0], product.addends[1]]
+                    {
+                        let Some(addend) = addend else { continue };
+                        sum += load_partial(simd, &addend.row(row)[column..]);
+                    }
+                    if let Some(bounds) = product.bounds {
+                        sum = clamp(simd, sum, bounds);
+                    }
+                    store_partial::<S>(sum, &mut output.row(row)[column..]);
+                }
+            }
+        },
+    );
 }

@@ -43,17 +43,50 @@ pub enum Left<'a> {
 /// Rows that are filled together before they are quantised, while they are in the L1 cache.
 const STAGED_ROWS: usize = 8;
 
-/// Multiplies in parallel.
-pub fn multiply(cpu: &Cpu, left: Rows, right: Packed, epilogue: Epilogue, output: &mut RowsMut) -> Result<()> {
-    let work = Work::of(&right.packing, output.shape()[0], 0);
-    Cuts::new(work, cpu.threads).for_each(cpu, output, |rows, columns, mut output| {
-        let epilogue = epilogue.part(rows.clone(), columns.clone());
-        multiply_part(cpu, Left::Stored(left.rows(rows)), right, columns.start, epilogue, &mut output)
+/// Cuts a product into parts, and runs `task` on them in parallel. `fill_cost` is as in [`Work::of`].
+pub fn for_each_part(
+    cpu: &Cpu,
+    (right, fill_cost): (Packed, usize),
+    epilogue: Epilogue,
+    output: &mut RowsMut,
+    task: impl Fn(Part) -> Result<()> + Sync,
+) -> Result<()> {
+    let [rows, columns] = output.shape();
+    let work = Work::of(&right.packing, rows, fill_cost).grouped(columns);
+    let cuts = Cuts::new(work, cpu.threads);
+    output.for_each_block(cpu, (cuts.bands, |band| cuts.bound(band)), cuts.width, |rows, columns, output| {
+        task(Part { cpu, right, epilogue, rows, columns, output })
     })
 }
 
+pub struct Part<'a> {
+    cpu: &'a Cpu<'a>,
+    right: Packed<'a>,
+    epilogue: Epilogue<'a>,
+    pub rows: Range<usize>,
+    columns: Range<usize>,
+    output: RowsMut<'a>,
+}
+
+impl Part<'_> {
+    /// Those that have columns here.
+    pub fn groups(&self) -> Range<usize> {
+        let width = self.right.packing.columns;
+        self.columns.start / width..self.columns.end.div_ceil(width)
+    }
+
+    /// `left` has the part's rows only.
+    pub fn multiply(&mut self, group: usize, left: Left) -> Result<()> {
+        let (width, Range { start, end }) = (self.right.packing.columns, self.columns.clone());
+        let own = start.max(group * width)..end.min((group + 1) * width);
+        let epilogue = self.epilogue.part(self.rows.clone(), own.clone());
+        let mut output = self.output.columns(own.start - start..own.end - start);
+        multiply(self.cpu, left, self.right.group(group), own.start - group * width, epilogue, &mut output)
+    }
+}
+
 /// Multiplies on the calling thread, by the columns of `right` from `first` on, where a panel must start.
-pub fn multiply_part(
+pub fn multiply(
     cpu: &Cpu,
     left: Left,
     right: Packed,
@@ -127,7 +160,9 @@ impl<'a> Room<'a> {
             (Precision::Exact, Left::Filled(fill)) => {
                 fill(0..rows, depth.clone(), &mut RowsMut::new(values, [rows, depth.len()], stride));
             }
-            (Precision::Fast, Left::Stored(left)) => quantize_rows(cpu, left.columns(depth.clone()), values, stride),
+            (Precision::Fast, Left::Stored(left)) => {
+                quantize_rows(cpu, left.columns(depth.clone()), values, stride)
+            }
             (Precision::Fast, Left::Filled(fill)) => {
                 for first in (0..rows).step_by(STAGED_ROWS) {
                     let own = first..rows.min(first + STAGED_ROWS);

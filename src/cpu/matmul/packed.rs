@@ -8,11 +8,11 @@ use fearless_simd::{Level, dispatch};
 use super::Precision;
 use super::kernel::panel_width;
 use super::quantize::{Side, quantize};
+use crate::Result;
+use crate::cpu::Cpu;
 use crate::cpu::rows::{Rows, RowsMut};
 use crate::cpu::simd::{MAX_LANES, copy, lanes};
 use crate::cpu::transpose::transpose_block;
-use crate::Result;
-use crate::cpu::Cpu;
 
 /// The most words of depth that are multiplied at once. On AVX2 their panel takes half of the L1 cache.
 pub(super) const BLOCK_WORDS: usize = 256;
@@ -84,14 +84,17 @@ impl Packing {
         (column * self.panel_rows..(column + width) * self.panel_rows, width)
     }
 
-    /// Packs a matrix that has a row for each column, as weights do.
+    /// Packs a matrix that has a row for each column, as weights do. It may hold several groups, one after another.
     pub fn pack_transposed(&self, cpu: &Cpu, matrix: Rows, packed: &mut [f32]) -> Result<()> {
-        assert!(matrix.shape() == [self.columns, self.depth] && packed.len() == self.words());
-        cpu.for_each_chunk(packed, self.panel_rows * self.panel_width, |index, panel| {
-            let first = index * self.panel_width;
-            let columns = matrix.rows(first..self.columns.min(first + self.panel_width));
-            dispatch!(cpu.level, simd => self.pack_panel(simd, cpu, columns, panel))
-        })
+        assert!(matrix.shape() == [packed.len() / self.words() * self.columns, self.depth]);
+        for (group, packed) in packed.chunks_exact_mut(self.words()).enumerate() {
+            let matrix = matrix.rows(group * self.columns..(group + 1) * self.columns);
+            for columns in self.panels(0..self.columns) {
+                let panel = &mut packed[self.panel(columns.start).0];
+                dispatch!(cpu.level, simd => self.pack_panel(simd, cpu, matrix.rows(columns), panel))?;
+            }
+        }
+        Ok(())
     }
 
     #[inline(always)]
@@ -117,7 +120,7 @@ impl Packing {
         Ok(())
     }
 
-    /// Packs a matrix that has a row for each step of depth, in f32, on the calling thread.
+    /// Packs a matrix that has a row for each step of depth, in f32.
     pub fn pack(&self, level: Level, matrix: Rows, packed: &mut [f32]) {
         assert!(matrix.shape() == [self.depth, self.columns] && self.precision == Precision::Exact);
         dispatch!(level, simd => for columns in self.panels(0..self.columns) {
@@ -132,8 +135,15 @@ impl Packing {
     }
 }
 
+/// One matrix, or one for each group of a convolution.
 #[derive(Clone, Copy)]
 pub struct Packed<'a> {
     pub packing: Packing,
     pub words: &'a [f32],
+}
+
+impl Packed<'_> {
+    pub fn group(self, group: usize) -> Self {
+        Self { words: &self.words[group * self.packing.words()..][..self.packing.words()], ..self }
+    }
 }

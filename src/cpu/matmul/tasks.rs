@@ -3,9 +3,6 @@
 use std::ops::Range;
 
 use super::{Packing, Precision, TILE_ROWS};
-use crate::Result;
-use crate::cpu::Cpu;
-use crate::cpu::rows::RowsMut;
 
 /// The values that a band reads and writes for one block of depth should stay in the L2 cache.
 const BAND_VALUES: usize = 48 << 10;
@@ -50,6 +47,11 @@ impl Work {
             column_cost: WEIGHT_COST,
         }
     }
+
+    /// The same for each of the groups that make up this many columns. A group is cut only if it is alone.
+    pub fn grouped(self, columns: usize) -> Self {
+        if columns == self.columns { self } else { Self { columns, unit: self.columns, row_cost: 0, ..self } }
+    }
 }
 
 pub struct Cuts {
@@ -81,15 +83,5 @@ impl Cuts {
     pub fn bound(&self, band: usize) -> usize {
         let unit = if self.bands > 8 { TILE_ROWS } else { 1 };
         (band * self.rows.div_ceil(unit) / self.bands.max(1) * unit).min(self.rows)
-    }
-
-    /// Runs `task` in parallel on each part of the output, with its rows and columns.
-    pub fn for_each(
-        &self,
-        cpu: &Cpu,
-        output: &mut RowsMut,
-        task: impl Fn(Range<usize>, Range<usize>, RowsMut) -> Result<()> + Sync,
-    ) -> Result<()> {
-        output.for_each_block(cpu, (self.bands, |band| self.bound(band)), self.width, task)
     }
 }

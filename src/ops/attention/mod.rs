@@ -2,12 +2,15 @@
 
 mod cpu;
 mod cuda;
-mod product;
+mod heads;
+
+pub use heads::PRIVATE;
 
 use super::limits::ATTENTION_SCORES;
 use super::standalone::Case;
 use super::{Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
+use crate::cpu::rows::Rows;
 use crate::cuda::Gpu;
 use crate::tensor::HostTensor;
 use crate::{Result, ensure};
@@ -90,11 +93,19 @@ impl Op for Attention {
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let sizes = Sizes::of(call)?;
         let mask = call.optional(MASK).map(|_| call.floats(MASK)).transpose()?;
+        let (query, key, value) = (call.floats(QUERY)?, call.floats(KEY)?, call.floats(VALUE)?);
+        let Sizes { batch, queries, keys, depth, value_depth, .. } = sizes;
+        let mask = mask.as_deref().zip(call.optional(MASK)).and_then(|(values, tensor)| {
+            let (entries, matrix) = tensor.shape().split_at(tensor.shape().len().saturating_sub(2));
+            cpu::Mask::new(values, &[entries, &[1], matrix].concat(), [batch, 1, queries, keys])
+        });
         let operands = cpu::Operands {
-            query: &call.floats(QUERY)?,
-            key: &call.floats(KEY)?,
-            value: &call.floats(VALUE)?,
-            mask: mask.as_deref(),
+            heads: 1,
+            scale: sizes.scale(),
+            query: Rows::dense(&query, depth),
+            key: Rows::dense(&key, depth),
+            value: Rows::new(&value, [batch * keys, value_depth], value_depth),
+            masks: mask.as_slice(),
         };
         call.fill_floats(0, None, |output| {
             if !call.wants_output(WEIGHTS) {

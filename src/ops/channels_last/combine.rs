@@ -1,10 +1,15 @@
 //! Element-wise work in one launch: up to three operands, each read through strides of its own, and an activation.
 
+use fearless_simd::dispatch;
+
 use super::{
-    INPUT, ONE_INPUT, Output, declare, dims_of, fill, is_wide, offset, strides, vector_len, with_maps,
+    INPUT, ONE_INPUT, Output, declare, dims_of, for_each_line, is_wide, offset, strides, vector_len,
+    with_maps,
 };
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Activation;
+use crate::cpu::rows::{Rows, RowsMut};
+use crate::cpu::transpose::transpose_block;
 use crate::cuda::{Floats, Gpu, twin};
 use crate::ops::standalone::Case;
 use crate::ops::window::activation;
@@ -14,7 +19,7 @@ use crate::{Result, ensure};
 /// `activation(first + second + third)`, or `first * second + third` inside, with broadcasting. Any layout will do.
 pub const COMBINE: Declaration = declare(
     "CombineMaps",
-    &[Port::main("first"), Port::main("second"), Port::main("third").optional()],
+    &[Port::main("first"), Port::main("second").optional(), Port::main("third").optional()],
     |attributes| {
         let (multiplies, activation) = (attributes.flag("multiplies", false)?, activation(attributes)?);
         Ok(Box::new(Combine::Arithmetic { multiplies, activation }))
@@ -58,6 +63,14 @@ impl<Values> Operand<Values> {
         let dense = strides(shape);
         let strides = [0, 1, 2, 3].map(|axis| if shape[axis] == 1 { 0 } else { dense[axis] });
         Self { values, strides, channels: i32::MAX as usize }
+    }
+
+    /// The same, where only a part of this shape is read.
+    pub fn within(self, shape: [usize; 4]) -> Self {
+        Self {
+            strides: [0, 1, 2, 3].map(|axis| if shape[axis] == 1 { 0 } else { self.strides[axis] }),
+            ..self
+        }
     }
 }
 
@@ -107,7 +120,8 @@ impl Combination<Floats> {
                 is_wide,
             }
         };
-        let Activation { slope, low, high } = self.activation;
+        let Activation { curve, slope, low, high } = self.activation;
+        ensure!(curve.is_none(), "attribute 'activation' is only for the CPU");
         let parameters = Parameters {
             output: Output::new(output, self.shape, true),
             operands: [0, 1, 2].map(|index| self.operands.get(index).map(operand).unwrap_or_default()),
@@ -121,17 +135,59 @@ impl Combination<Floats> {
     }
 }
 
-impl<Values: std::ops::Deref<Target = [f32]>> Combination<Values> {
-    pub(super) fn compute(&self, output: &mut [f32]) -> Result<()> {
-        fill(output, self.shape, |place| {
-            let [first, second, third] = [0, 1, 2].map(|index| match self.operands.get(index) {
-                Some(operand) if place[3] < operand.channels => {
-                    operand.values[offset(place, operand.strides)]
+impl<Values: std::ops::Deref<Target = [f32]> + Sync> Combination<Values> {
+    pub(super) fn compute(&self, cpu: &Cpu, output: &mut [f32]) -> Result<()> {
+        let [_, _, width, channels] = self.shape;
+        for_each_line(cpu, (output, self.shape), 0, |[image, row], line, _| {
+            for (index, operand) in self.operands.iter().enumerate() {
+                let values = &operand.values[offset([image, row, 0, 0], operand.strides)..];
+                let [_, _, step, channel_step] = operand.strides;
+                if channel_step > 1 || operand.channels < channels {
+                    // A picture's planes, which are the only operand.
+                    line.fill(0.0);
+                    let planes = Rows::new(values, [operand.channels, width], channel_step);
+                    transpose_block(
+                        cpu.level,
+                        planes,
+                        &mut RowsMut::new(line, [width, operand.channels], channels),
+                    );
+                    continue;
                 }
-                _ => 0.0,
-            });
-            self.activation.apply(if self.multiplies { first * second } else { first + second } + third)
+                // Pixels that follow each other in the operand too are one run.
+                let len = if step == channel_step * channels { line.len() } else { channels };
+                let runs = Runs { values, step, len, repeats: channel_step == 0 };
+                dispatch!(cpu.level, _ => match index {
+                    0 => runs.merge(line, |_, value| value),
+                    1 if self.multiplies => runs.merge(line, |first, second| first * second),
+                    _ => runs.merge(line, |sum, term| sum + term),
+                });
+            }
+            self.activation.apply_to(cpu.level, &mut RowsMut::dense(line, width * channels));
         })
+    }
+}
+
+/// An operand's part of one line of the output.
+struct Runs<'a> {
+    values: &'a [f32],
+    step: usize,
+    len: usize,
+    /// Whether each run is one value.
+    repeats: bool,
+}
+
+impl Runs<'_> {
+    #[inline(always)]
+    fn merge(&self, line: &mut [f32], merge: impl Fn(f32, f32) -> f32) {
+        for (index, run) in line.chunks_exact_mut(self.len).enumerate() {
+            let values = &self.values[index * self.step..];
+            if self.repeats {
+                let value = values[0];
+                run.iter_mut().for_each(|own| *own = merge(*own, value));
+            } else {
+                run.iter_mut().zip(&values[..self.len]).for_each(|(own, &value)| *own = merge(*own, value));
+            }
+        }
     }
 }
 
@@ -166,7 +222,8 @@ impl Combine {
         match *self {
             Self::Arithmetic { multiplies, activation } => {
                 let mut operands = Vec::new();
-                for input in 0..if call.optional(2).is_some() { 3 } else { 2 } {
+                let last = (0..3).rfind(|&input| call.optional(input).is_some()).unwrap_or(0);
+                for input in 0..=last.max(multiplies.into()) {
                     shape = broadcast_shape(shape, call.dims(input)?)?;
                     operands.push(Operand::broadcast(read(input)?, call.dims(input)?));
                 }
@@ -203,7 +260,7 @@ impl Op for Combine {
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let combination = self.plan(call, |input| call.floats(input))?;
-        call.fill_floats(0, None, |output| combination.compute(output))
+        call.fill_floats(0, None, |output| combination.compute(&call.device, output))
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {

@@ -1,42 +1,105 @@
-//! Convolution with bias, residual and activation. cuDNN does all of it in one launch where it can.
+//! Convolution with bias, residual and activation. On a GPU, cuDNN does all of it in one launch where it can.
 
-use super::combine::{broadcast_dims, broadcast_shape};
-use super::{Combination, INPUT, Operand, declare, dims_of, fill, offset, sizes, strides, with_maps};
+use super::combine::broadcast_shape;
+use super::convolution::{Filter, Source};
+use super::finish::{BIAS, Finish};
+use super::join::Maps;
+use super::{Combination, INPUT, MOST_PARTS, Operand, declare, dims_of, sizes, with_maps};
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Activation;
+use crate::cpu::matmul::Precision;
 use crate::cuda::{Convolution, ConvolutionTensors, Gpu};
+use crate::ops::slices::Slices;
 use crate::ops::standalone::Case;
-use crate::ops::window::{Axis, activation};
-use crate::ops::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
+use crate::ops::weight::{Weight, precision};
+use crate::ops::window::{Axis, CpuOnly};
+use crate::ops::{Attributes, Call, Constants, Declaration, Dim, Op, Port, Shapes};
 use crate::tensor::HostTensor;
 use crate::{Result, bail, ensure};
 
-/// The weight's channels come last too, and `pads` are those at both ends.
-pub const CONV: Declaration = declare(
-    "ChannelsLastConv",
-    &[Port::main("input"), Port::main("weight"), Port::main("bias"), Port::main("residual").optional()],
-    Conv::build,
-    |rng| {
-        // cuDNN has other kernels for a bias alone.
-        let is_bare = rng.get_seed() == 1;
-        let case = with_maps(Case::default().ints("pads", &[1, 1]), &[&[2, 5, 7, 8]], rng);
-        let case = with_maps(case.input(HostTensor::random(&[8, 3, 3, 8], -0.2..0.2, rng)), &[&[8]], rng);
-        if is_bare { case } else { with_maps(case.float("low", 0.0), &[&[2, 5, 7, 8]], rng) }
-    },
-);
+/// After the bias come the maps that `slices` names beyond the first, and then the residual.
+const INPUTS: [Port; RESIDUAL + MOST_PARTS] = {
+    let mut inputs = [Port::main("map or residual").optional(); _];
+    (inputs[INPUT], inputs[WEIGHT], inputs[BIAS]) =
+        (Port::main("input"), Port::main("weight"), Port::main("bias"));
+    inputs
+};
+
+/// The weight's channels come last too. `pads` are ONNX's four, or two for both ends.
+///
+/// With `spread`, it is a transposed convolution whose kernel and strides are that block of pixels. Its weight is
+/// then pointwise, with rows in the order of the block's lines, its columns and the channels.
+pub const CONV: Declaration = declare("ChannelsLastConv", &INPUTS, Conv::build, |rng| {
+    // cuDNN has other kernels for a bias alone.
+    let is_bare = rng.get_seed() == 1;
+    let case = with_maps(Case::default().ints("pads", &[1, 1]), &[&[2, 5, 7, 8]], rng);
+    let case = with_maps(case.input(HostTensor::random(&[8, 3, 3, 8], -0.2..0.2, rng)), &[&[8]], rng);
+    if is_bare { case } else { with_maps(case.float("low", 0.0), &[&[2, 5, 7, 8]], rng) }
+});
 
 const WEIGHT: usize = 1;
-const BIAS: usize = 2;
+/// Where there is one map.
 const RESIDUAL: usize = 3;
 const RELU: Activation = Activation { low: 0.0, ..Activation::NONE };
+const CPU_ONLY: &[&str] =
+    &["activation", "adds_last", "precision", "residual_start", "slices", "spread", "weight_shape"];
 
 struct Conv {
-    axes: [Axis; 2],
-    groups: usize,
-    activation: Activation,
+    settings: Settings,
+    slices: Slices,
+    weight: Weight,
+    finish: Finish,
+    cpu_only: CpuOnly,
 }
 
-/// A call's shapes, checked against each other.
+#[derive(Clone, Copy)]
+struct Settings {
+    axes: [Axis; 2],
+    groups: usize,
+    spread: [usize; 2],
+    precision: Precision,
+}
+
+impl Settings {
+    fn parse(attributes: &Attributes) -> Result<Self> {
+        let pair = |name| sizes::<2>(attributes, name, 1);
+        let (strides, dilations) = (pair("strides")?, pair("dilations")?);
+        let pads = match attributes.sizes("pads", 0)?.as_deref() {
+            Some(&[down, across]) => [down, across, down, across],
+            _ => sizes::<4>(attributes, "pads", 0)?,
+        };
+        let axis =
+            |i: usize| Axis { end_padding: pads[i + 2], ..Axis::even(strides[i], pads[i], dilations[i]) };
+        let (groups, spread) = (attributes.size("group", 1, Some(1))?, pair("spread")?);
+        Ok(Self { axes: [0, 1].map(axis), groups, spread, precision: precision(attributes)? })
+    }
+
+    fn filter(&self, weight: &[usize]) -> Result<Filter> {
+        let Self { axes, groups, spread, precision } = *self;
+        let &[outputs, height, width, inputs] = weight else { bail!("weight {weight:?} must have 4 axes") };
+        ensure!(!weight.contains(&0) && outputs % groups == 0, "weight {weight:?} is not valid");
+        let is_pointwise = [groups, height, width] == [1; 3] && axes == [Axis::even(1, 0, 1); 2];
+        ensure!(
+            spread == [1, 1] || is_pointwise && outputs % (spread[0] * spread[1]) == 0,
+            "weight {weight:?} cannot be spread over {spread:?} pixels"
+        );
+        Ok(Filter { groups, inputs, outputs: outputs / groups, kernel: [height, width], axes, precision })
+    }
+
+    /// The shape of the sums for an input of this shape.
+    fn sums(&self, filter: &Filter, input: [usize; 4]) -> Result<[usize; 4]> {
+        let (channels, kernel, [down, across]) = (filter.inputs * filter.groups, filter.kernel, self.spread);
+        ensure!(input[3] == channels, "the input has {} channels, but the weight takes {channels}", input[3]);
+        let [Some(height), Some(width)] =
+            [0, 1].map(|at| self.axes[at].output_size(input[at + 1], kernel[at]))
+        else {
+            bail!("the input's {:?} pixels are fewer than the kernel's {kernel:?} reach", &input[1..3]);
+        };
+        Ok([input[0], height * down, width * across, filter.outputs * filter.groups / (down * across)])
+    }
+}
+
+/// The shapes of a call on a GPU, checked against each other.
 struct Geometry {
     input: [usize; 4],
     weight: [usize; 4],
@@ -48,36 +111,23 @@ struct Geometry {
 
 impl Conv {
     fn build(attributes: &Attributes) -> Result<Box<dyn Op>> {
-        let [strides, pads, dilations] = [("strides", 1), ("pads", 0), ("dilations", 1)]
-            .map(|(name, least)| sizes::<2>(attributes, name, least));
-        let (strides, pads, dilations) = (strides?, pads?, dilations?);
+        let slices = Slices::parse(attributes, MOST_PARTS)?;
         Ok(Box::new(Self {
-            axes: [0, 1].map(|axis| Axis::even(strides[axis], pads[axis], dilations[axis])),
-            groups: attributes.size("group", 1, Some(1))?,
-            activation: activation(attributes)?,
+            settings: Settings::parse(attributes)?,
+            weight: Weight::parse(attributes, WEIGHT)?,
+            finish: Finish::parse(attributes, RESIDUAL + slices.count().saturating_sub(1))?,
+            slices,
+            cpu_only: CpuOnly::among(attributes, CPU_ONLY),
         }))
     }
 
-    fn geometry<Device>(&self, call: &Call<Device>) -> Result<Geometry> {
+    fn geometry(&self, call: &Call<Gpu>) -> Result<Geometry> {
+        self.cpu_only.refuse()?;
+        let is_even = self.settings.axes.iter().all(|axis| axis.padding == axis.end_padding);
+        ensure!(is_even, "attribute 'pads' may differ between the ends only for the CPU");
         let (input, weight): ([usize; 4], [usize; 4]) = (call.dims(INPUT)?, call.dims(WEIGHT)?);
-        ensure!(
-            !weight.contains(&0) && weight[0] % self.groups == 0,
-            "{} is not valid",
-            call.describe(WEIGHT)
-        );
-        let channels = weight[3] * self.groups;
-        ensure!(input[3] == channels, "the input has {} channels, but the weight takes {channels}", input[3]);
+        let sums = self.settings.sums(&self.settings.filter(&weight)?, input)?;
         call.expect_shape(BIAS, &[weight[0]], WEIGHT)?;
-        let [Some(height), Some(width)] =
-            [1, 2].map(|at| self.axes[at - 1].output_size(input[at], weight[at]))
-        else {
-            bail!(
-                "the input's {:?} pixels are fewer than the kernel's {:?} reach",
-                &input[1..3],
-                &weight[1..3]
-            );
-        };
-        let sums = [input[0], height, width, weight[0]];
         let residual = call.optional(RESIDUAL).map(|_| call.dims(RESIDUAL)).transpose()?;
         Ok(Geometry {
             input,
@@ -102,50 +152,43 @@ impl Conv {
                 operands.push(Operand::broadcast(read(input)?, shape));
             }
         }
-        Ok(Combination { shape: geometry.output, operands, multiplies: false, activation: self.activation })
-    }
-
-    fn sum(
-        &self,
-        geometry: &Geometry,
-        input: &[f32],
-        weight: &[f32],
-        [image, row, column, output]: [usize; 4],
-    ) -> f32 {
-        let [outputs, height, width, channels] = geometry.weight;
-        let first_channel = output / (outputs / self.groups) * channels;
-        let source = |axis: usize, place: usize, tap: usize| {
-            let Axis { stride, padding, dilation, .. } = self.axes[axis];
-            (place * stride + tap * dilation).checked_sub(padding).filter(|&at| at < geometry.input[axis + 1])
-        };
-        let of_tap = |tap: usize| {
-            let place = [image, source(0, row, tap / width)?, source(1, column, tap % width)?, first_channel];
-            let pixel = &input[offset(place, strides(geometry.input))..][..channels];
-            let factors = &weight[(output * height * width + tap) * channels..];
-            Some(pixel.iter().zip(factors).map(|(value, factor)| value * factor).sum::<f32>())
-        };
-        (0..height * width).filter_map(of_tap).sum()
+        Ok(Combination {
+            shape: geometry.output,
+            operands,
+            multiplies: false,
+            activation: self.finish.activation,
+        })
     }
 }
 
 impl Op for Conv {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
-        let (input, weight) = (dims_of(inputs, INPUT), dims_of(inputs, WEIGHT));
-        let side = |at: usize| input[at].map(|size| self.axes[at - 1].output_size(size, weight[at].size()?));
-        let sums = [input[0], side(1), side(2), weight[0]];
-        let has_residual = inputs.0.len() > RESIDUAL;
-        vec![Some(if has_residual { broadcast_dims(sums, dims_of(inputs, RESIDUAL)) } else { sums }.into())]
+        let (input, Settings { axes, spread, .. }) = (dims_of(inputs, INPUT), self.settings);
+        let weight = |axis| self.weight.dim(inputs, axis);
+        let side = |at: usize| {
+            input[at + 1]
+                .map(|size| axes[at].output_size(size, weight(at + 1).size()?)?.checked_mul(spread[at]))
+        };
+        let channels = weight(0).map(|rows| Some(rows / (spread[0] * spread[1])));
+        vec![self.finish.output_dims(inputs, vec![input[0], side(0), side(1), channels])]
+    }
+
+    fn prepare(&mut self, constants: &mut Constants) -> Result<()> {
+        self.weight = self.weight.prepared(constants, |shape| self.settings.filter(shape))?;
+        Ok(())
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
-        let geometry = self.geometry(call)?;
-        let [input, weight, bias] = [call.floats(INPUT)?, call.floats(WEIGHT)?, call.floats(BIAS)?];
-        let residual = geometry.residual.map(|_| call.floats(RESIDUAL)).transpose()?;
-        call.fill_floats(0, None, |output| {
-            let mut sums = call.device.scratch(&if output.is_empty() { [0; 4] } else { geometry.sums })?;
-            fill(&mut sums, geometry.sums, |place| self.sum(&geometry, &input, &weight, place))?;
-            let read = |term| Ok(residual.as_deref().filter(|_| term == RESIDUAL).unwrap_or(&bias));
-            self.finish(&geometry, Some(&sums[..]), &[BIAS, RESIDUAL], read)?.compute(output)
+        let (cpu, filter) = (&call.device, self.settings.filter(self.weight.shape(call)?)?);
+        let maps =
+            Maps::new(call, std::iter::once(INPUT).chain(RESIDUAL..self.finish.residual), &self.slices)?;
+        let sums = self.settings.sums(&filter, maps.shape)?;
+        let weight = self.weight.packed(call, &filter)?;
+        maps.read(call, |source: Source| {
+            self.finish.run(call, &sums, |epilogue, output| match self.settings.spread {
+                [1, 1] => filter.convolve(cpu, (source, &weight), [sums[1], sums[2]], epilogue, output),
+                block => filter.spread(cpu, (source, &weight), block, epilogue, output),
+            })
         })
     }
 
@@ -165,14 +208,14 @@ impl Op for Conv {
         let is_grown = geometry.output != geometry.sums;
         let sums = if is_grown { gpu.float_workspace(output.dtype(), &geometry.sums)? } else { output };
         let broadcasts = geometry.residual.is_some_and(|shape| shape != geometry.sums);
-        let rectifies = !broadcasts && self.activation == RELU;
+        let rectifies = !broadcasts && self.finish.activation == RELU;
         let convolution = Convolution {
             input: geometry.input,
             weight: geometry.weight,
             output: geometry.sums,
-            stride: self.axes.map(|axis| axis.stride),
-            padding: self.axes.map(|axis| axis.padding),
-            dilation: self.axes.map(|axis| axis.dilation),
+            stride: self.settings.axes.map(|axis| axis.stride),
+            padding: self.settings.axes.map(|axis| axis.padding),
+            dilation: self.settings.axes.map(|axis| axis.dilation),
             rectifies,
         };
         let tensors = ConvolutionTensors {
@@ -186,7 +229,7 @@ impl Op for Conv {
         match unsafe { gpu.convolve(&convolution, &tensors) }? {
             false => finish(Some(sums), &[BIAS, RESIDUAL]),
             true if broadcasts => finish(Some(sums), &[RESIDUAL]),
-            true if rectifies || self.activation == Activation::NONE => Ok(()),
+            true if rectifies || self.finish.activation == Activation::NONE => Ok(()),
             true => finish(Some(sums), &[]),
         }
     }

@@ -1,9 +1,14 @@
-//! Concat along the channels.
+//! Concat along the channels, of whole maps or of slices of them.
 
-use super::{INPUT, Output, declare, dims_of, fill, is_wide, offset, strides, with_maps};
+use std::ops::Range;
+
+use super::convolution::Source;
+use super::{INPUT, Output, declare, dims_of, is_wide, with_maps};
 use crate::cpu::Cpu;
 use crate::cuda::{Gpu, Pointer, twin};
+use crate::ops::slices::{Slices, rows_of};
 use crate::ops::standalone::Case;
+use crate::ops::window::CpuOnly;
 use crate::ops::{Call, Declaration, Dim, Op, Port, Shapes};
 use crate::{Result, ensure};
 
@@ -19,7 +24,11 @@ const PARTS: [Port; MOST_PARTS] = {
 pub const JOIN: Declaration = declare(
     "ChannelsLastConcat",
     &PARTS,
-    |_| Ok(Box::new(Join)),
+    |attributes| {
+        let (slices, cpu_only) =
+            (Slices::parse(attributes, MOST_PARTS)?, CpuOnly::among(attributes, &["slices"]));
+        Ok(Box::new(Join { slices, cpu_only }))
+    },
     |rng| with_maps(Case::default(), &[&[2, 3, 5, 8], &[2, 3, 5, 24], &[2, 3, 5, 16]], rng),
 );
 
@@ -32,26 +41,59 @@ twin! {
     }
 }
 
-struct Join;
+/// Inputs that are read as their concatenation.
+pub struct Maps {
+    pub shape: [usize; 4],
+    /// The number of each input, and the channels that are read of it.
+    parts: Vec<(usize, Range<usize>)>,
+}
 
-/// The output's shape, and the channels of each part.
-fn shapes<Device>(call: &Call<Device>) -> Result<([usize; 4], Vec<usize>)> {
-    let [images, height, width, _] = call.dims(INPUT)?;
-    let mut widths = Vec::new();
-    for part in (0..MOST_PARTS).take_while(|&part| call.optional(part).is_some()) {
-        let [pixels @ .., channels] = call.dims::<4>(part)?;
-        let own = [images, height, width];
-        ensure!(pixels == own, "maps of {own:?} and {pixels:?} images, rows and columns cannot be joined");
-        widths.push(channels);
+impl Maps {
+    pub fn new<Device>(
+        call: &Call<Device>,
+        inputs: impl Iterator<Item = usize>,
+        slices: &Slices,
+    ) -> Result<Self> {
+        let [images, height, width, _] = call.dims(INPUT)?;
+        let (own, mut parts) = ([images, height, width], Vec::new());
+        for (slice, input) in inputs.enumerate() {
+            let [pixels @ .., _] = call.dims::<4>(input)?;
+            ensure!(
+                pixels == own,
+                "maps of {own:?} and {pixels:?} images, rows and columns cannot be joined"
+            );
+            parts.push((input, slices.channels(slice, call, input)?));
+        }
+        Ok(Self { shape: [images, height, width, parts.iter().map(|(_, own)| own.len()).sum()], parts })
     }
-    ensure!((widths.len()..MOST_PARTS).all(|part| call.optional(part).is_none()), "a part is missing");
-    Ok(([images, height, width, widths.iter().sum()], widths))
+
+    pub fn read<'a>(&self, call: &Call<'a, Cpu<'a>>, read: impl FnOnce(Source) -> Result<()>) -> Result<()> {
+        let values: Vec<_> =
+            self.parts.iter().map(|&(input, _)| call.floats(input)).collect::<Result<_>>()?;
+        let mut parts = Vec::new();
+        for ((input, channels), values) in self.parts.iter().zip(&values) {
+            parts.push(rows_of(values, call.input(*input)?.shape(), channels.clone()));
+        }
+        read(Source { parts: &parts, images: self.shape[0], size: [self.shape[1], self.shape[2]] })
+    }
+}
+
+struct Join {
+    slices: Slices,
+    cpu_only: CpuOnly,
+}
+
+impl Join {
+    fn maps<Device>(&self, call: &Call<Device>) -> Result<Maps> {
+        let last = (0..MOST_PARTS).rfind(|&part| call.optional(part).is_some());
+        Maps::new(call, 0..=last.unwrap_or(0), &self.slices)
+    }
 }
 
 impl Op for Join {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         let [images, height, width, _] = dims_of(inputs, INPUT);
-        let add = |sum: usize, part| sum.checked_add(inputs.dim(part, 3).size()?);
+        let add = |sum: usize, part| sum.checked_add(self.slices.dim(part, inputs.dim(part, 3)).size()?);
         vec![Some(vec![
             images,
             height,
@@ -61,25 +103,17 @@ impl Op for Join {
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
-        let (shape, widths) = shapes(call)?;
-        let parts: Vec<_> = (0..widths.len()).map(|part| call.floats(part)).collect::<Result<_>>()?;
-        call.fill_floats(0, None, |output| {
-            fill(output, shape, |mut place| {
-                let mut part = 0;
-                while place[3] >= widths[part] {
-                    (place[3], part) = (place[3] - widths[part], part + 1);
-                }
-                parts[part][offset(place, strides([shape[0], shape[1], shape[2], widths[part]]))]
-            })
-        })
+        let join = |source: Source| call.fill_floats(0, None, |output| source.join(&call.device, output));
+        self.maps(call)?.read(call, join)
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
-        let (shape, widths) = shapes(call)?;
+        self.cpu_only.refuse()?;
+        let Maps { shape, parts: maps } = self.maps(call)?;
         let (mut parts, mut starts, mut reads_wide) =
             ([Pointer::default(); MOST_PARTS], [0; MOST_PARTS + 1], true);
         let values = call.output_floats(0, None)?;
-        for (part, &channels) in widths.iter().enumerate() {
+        for (part, channels) in maps.into_iter().map(|(part, channels)| (part, channels.len())) {
             (parts[part], starts[part + 1]) = (call.pointer(part)?, starts[part] + channels as i32);
             reads_wide &= is_wide(call.floats(part)?, channels);
         }

@@ -1,9 +1,13 @@
-//! The layers of a convolutional network on maps whose channels come last, which is how a GPU's tensor cores read
-//! them. Only our own rewriting writes these nodes, for GPUs. Their CPU forms are plain loops, for the self-check.
+//! The layers of a network on tensors whose channels come last, which is how both our CPU kernels and a GPU's tensor
+//! cores read them. Only our own rewriting writes these nodes.
 
 mod combine;
 mod conv;
+mod convolution;
+mod edges;
+mod finish;
 mod join;
+mod linear;
 mod pool;
 mod resize;
 
@@ -12,6 +16,8 @@ pub use join::MOST_PARTS;
 
 use super::standalone::Case;
 use super::{Attributes, Declaration, Dim, Op, Port, Shapes};
+use crate::cpu::Cpu;
+use crate::cpu::rows::RowsMut;
 use crate::cuda::{Floats, Grid, View, twin};
 use crate::tensor::HostTensor;
 use crate::{Result, ensure};
@@ -21,7 +27,9 @@ pub const OPS: &[Declaration] = &[
     combine::COMBINE,
     combine::PAD,
     combine::SPREAD,
+    edges::MOVE,
     join::JOIN,
+    linear::LINEAR,
     pool::POOL,
     pool::MEAN,
     resize::RESIZE,
@@ -36,8 +44,16 @@ const fn declare(
     build: fn(&Attributes) -> Result<Box<dyn Op>>,
     example: fn(&mut fastrand::Rng) -> Case,
 ) -> Declaration {
+    Declaration { cuda_example: Some(example), ..declare_for_cpu(name, inputs, build) }
+}
+
+const fn declare_for_cpu(
+    name: &'static str,
+    inputs: &'static [Port],
+    build: fn(&Attributes) -> Result<Box<dyn Op>>,
+) -> Declaration {
     const OUTPUTS: &[Port] = &[Port::main("output")];
-    Declaration { inputs, outputs: OUTPUTS, cuda_example: Some(example), ..Declaration::private(name, build) }
+    Declaration { inputs, outputs: OUTPUTS, ..Declaration::private(name, build) }
 }
 
 fn with_maps(case: Case, shapes: &[&[usize]], rng: &mut fastrand::Rng) -> Case {
@@ -55,13 +71,21 @@ fn sizes<const N: usize>(attributes: &Attributes, name: &str, least: usize) -> R
     Ok(std::array::from_fn(|index| sizes[index]))
 }
 
-/// Sets each value of a map from its image, row, column and channel.
-fn fill(values: &mut [f32], shape: [usize; 4], value_at: impl Fn([usize; 4]) -> f32) -> Result<()> {
-    let strides = strides(shape);
-    for (index, value) in values.iter_mut().enumerate() {
-        *value = value_at([0, 1, 2, 3].map(|axis| index / strides[axis] % shape[axis]));
-    }
-    Ok(())
+/// Has `write` fill each line of an output of this shape, in parallel. It is given the line's image and row, and
+/// scratch memory of the length asked for.
+fn for_each_line(
+    cpu: &Cpu,
+    (output, [_, height, width, channels]): (&mut [f32], [usize; 4]),
+    scratch_len: usize,
+    write: impl Fn([usize; 2], &mut [f32], &mut [f32]) + Sync,
+) -> Result<()> {
+    RowsMut::dense(output, width * channels).for_each_band(cpu, 1, |lines, mut band| {
+        let mut scratch = cpu.scratch(&[scratch_len])?;
+        for (index, line) in lines.enumerate() {
+            write([line / height, line % height], band.row(index), &mut scratch);
+        }
+        Ok(())
+    })
 }
 
 fn strides([_, height, width, channels]: [usize; 4]) -> [usize; 4] {

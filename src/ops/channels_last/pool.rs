@@ -2,10 +2,15 @@
 
 use std::ops::Range;
 
+use fearless_simd::dispatch;
+use fearless_simd::prelude::*;
+
 use super::{
-    INPUT, ONE_INPUT, Output, declare, dims_of, fill, is_wide, offset, sizes, strides, vector_len, with_maps,
+    INPUT, ONE_INPUT, Output, declare, dims_of, for_each_line, is_wide, sizes, vector_len, with_maps,
 };
 use crate::cpu::Cpu;
+use crate::cpu::rows::Rows;
+use crate::cpu::simd::{covering, load, store};
 use crate::cuda::{Floats, Gpu, Grid, twin};
 use crate::ops::standalone::Case;
 use crate::ops::window::Axis;
@@ -31,6 +36,7 @@ struct Pool {
     axes: [Axis; 2],
     averages: bool,
     counts_padding: bool,
+    rounds_up: bool,
 }
 
 twin! {
@@ -71,15 +77,40 @@ impl Pool {
             axes: [0, 1].map(axis),
             averages: attributes.flag("averages", false)?,
             counts_padding: attributes.flag("count_include_pad", false)?,
+            rounds_up: attributes.flag("ceil_mode", false)?,
         }))
+    }
+
+    fn output_size(&self, at: usize, input: usize) -> Option<usize> {
+        let axis = self.axes[at];
+        let end_padding = axis.end_padding + if self.rounds_up { axis.stride - 1 } else { 0 };
+        let size = Axis { end_padding, ..axis }.output_size(input, self.kernel[at])?;
+        // No window starts past the input's end.
+        Some(size.min((input + axis.padding).div_ceil(axis.stride)))
+    }
+
+    /// The part of a window that lies in the input, and what it counts for in an average.
+    fn window(&self, at: usize, index: usize, input: usize) -> (Range<usize>, usize) {
+        let Axis { stride, padding, end_padding, .. } = self.axes[at];
+        let (start, end) = (index * stride, index * stride + self.kernel[at]);
+        let inside = start.saturating_sub(padding)..(end - padding).min(input);
+        let count =
+            if self.counts_padding { end.min(padding + input + end_padding) - start } else { inside.len() };
+        (inside, count)
+    }
+
+    #[inline(always)]
+    fn reduce<S: Simd>(&self, simd: S, rows: Rows, divisor: usize, output: &mut [f32]) {
+        match self.averages {
+            true => reduce::<S, true>(simd, rows, 1.0 / divisor as f32, output),
+            false => reduce::<S, false>(simd, rows, 1.0, output),
+        }
     }
 
     /// The input's and the output's.
     fn shapes<Device>(&self, call: &Call<Device>) -> Result<[[usize; 4]; 2]> {
         let input: [usize; 4] = call.dims(INPUT)?;
-        let side = |at: usize| {
-            self.axes[at].output_size(input[at + 1], self.kernel[at]).filter(|_| input[at + 1] > 0)
-        };
+        let side = |at: usize| self.output_size(at, input[at + 1]).filter(|_| input[at + 1] > 0);
         let [Some(height), Some(width)] = [0, 1].map(side) else {
             bail!("the input's {:?} pixels are fewer than the window's {:?}", &input[1..3], self.kernel);
         };
@@ -87,44 +118,56 @@ impl Pool {
     }
 }
 
-/// One channel's values in a window of one image.
-fn window<'a>(
-    values: &'a [f32],
-    shape: [usize; 4],
-    [image, _, _, channel]: [usize; 4],
-    [rows, columns]: [Range<usize>; 2],
-) -> impl Iterator<Item = f32> + Clone + 'a {
-    let of_row = move |row| columns.clone().map(move |column| [image, row, column, channel]);
-    rows.flat_map(of_row).map(move |place| values[offset(place, strides(shape))])
+/// Each column's sum times `scale`, or its highest value that is not NaN.
+#[inline(always)]
+fn reduce<S: Simd, const SUMS: bool>(simd: S, rows: Rows, scale: f32, output: &mut [f32]) {
+    let (count, start) = (rows.shape()[0], if SUMS { 0.0 } else { f32::NEG_INFINITY });
+    if output.len() < S::f32s::LEN {
+        for (column, output) in output.iter_mut().enumerate() {
+            let values = (0..count).map(|row| rows.row(row)[column]);
+            *output =
+                values.fold(start, |own, value| if SUMS { own + value } else { own.max(value) }) * scale;
+        }
+        return;
+    }
+    for column in covering::<S>(output.len()) {
+        let (rows, mut own) = (rows.columns(column..column + S::f32s::LEN), S::f32s::splat(simd, start));
+        for row in 0..count {
+            let value = load(simd, rows.row(row));
+            own = if SUMS { own + value } else { value.simd_gt(own).select(value, own) };
+        }
+        store::<S>(if SUMS { own * scale } else { own }, &mut output[column..]);
+    }
 }
 
 impl Op for Pool {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         let dims = dims_of(inputs, INPUT);
-        let side = |at: usize| dims[at + 1].map(|size| self.axes[at].output_size(size, self.kernel[at]));
+        let side = |at: usize| dims[at + 1].map(|size| self.output_size(at, size));
         vec![Some(vec![dims[0], side(0), side(1), dims[3]])]
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let ([input, shape], values) = (self.shapes(call)?, call.floats(INPUT)?);
-        let pooled = |place: [usize; 4]| {
-            let ranges = [0, 1].map(|at| {
-                let (start, padding) = (place[at + 1] * self.axes[at].stride, self.axes[at].padding);
-                start.saturating_sub(padding)..(start + self.kernel[at] - padding).min(input[at + 1])
+        let (cpu, [_, height, width, channels]) = (&call.device, input);
+        let lines = Rows::dense(&values, width * channels);
+        // Down the columns first, and then along the line that gives.
+        let pool = |[image, row]: [usize; 2], line: &mut [f32], halfway: &mut [f32]| {
+            let (rows, count) = self.window(0, row, height);
+            dispatch!(cpu.level, simd => {
+                self.reduce(simd, lines.rows(image * height..(image + 1) * height).rows(rows), 1, halfway);
+                for (column, pixel) in line.chunks_exact_mut(channels).enumerate() {
+                    let (columns, across) = self.window(1, column, width);
+                    let halfway = Rows::new(halfway, [width, channels], channels);
+                    self.reduce(simd, halfway.rows(columns), count * across, pixel);
+                }
             });
-            let values = window(&values, input, place, ranges);
-            let count =
-                if self.counts_padding { self.kernel[0] * self.kernel[1] } else { values.clone().count() };
-            if self.averages {
-                values.sum::<f32>() / count as f32
-            } else {
-                values.fold(f32::NEG_INFINITY, f32::max)
-            }
         };
-        call.fill_floats(0, None, |output| fill(output, shape, pooled))
+        call.fill_floats(0, None, |output| for_each_line(cpu, (output, shape), width * channels, pool))
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        ensure!(!self.rounds_up, "attribute 'ceil_mode' is only for the CPU");
         let ([sizes, shape], input) = (self.shapes(call)?, call.floats(INPUT)?);
         let output = Output::new(call.output_floats(0, None)?, shape, is_wide(input, shape[3]));
         let window = |at: usize| Window {
@@ -163,6 +206,10 @@ twin! {
     }
 }
 
+/// The CPU reads this many pixels side by side, and gives a task this many values.
+const CPU_RUN_PIXELS: usize = 16;
+const CPU_TASK_VALUES: usize = 1 << 16;
+
 /// A block sums this many pixels, unless that would leave more sums than the second step takes in one block.
 const RUN_PIXELS: usize = 256;
 const MOST_RUNS: usize = 256;
@@ -195,11 +242,25 @@ impl Op for Mean {
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
-        let (input @ [images, height, width, channels], values) = (call.dims(INPUT)?, call.floats(INPUT)?);
-        let mean = |place| {
-            window(&values, input, place, [0..height, 0..width]).sum::<f32>() / (height * width) as f32
+        let (cpu, [images, height, width, channels]) = (&call.device, call.dims(INPUT)?);
+        let (values, pixels) = (call.floats(INPUT)?, height * width);
+        let runs = pixels.div_ceil(CPU_RUN_PIXELS);
+        // Turns each run of an image's rows into one.
+        let sum = |values: &[f32], [rows, run_rows, runs]: [usize; 3], scale: f32, sums: &mut [f32]| {
+            let task_runs = CPU_TASK_VALUES.div_ceil((run_rows * channels).max(1));
+            cpu.for_each_chunk(sums, task_runs * channels, |task, sums| {
+                for (run, sums) in (task * task_runs..).zip(sums.chunks_mut(channels)) {
+                    let image =
+                        Rows::dense(&values[run / runs * rows * channels..][..rows * channels], channels);
+                    let own = image.rows(run % runs * run_rows..rows.min((run % runs + 1) * run_rows));
+                    dispatch!(cpu.level, simd => reduce::<_, true>(simd, own, scale, sums));
+                }
+                Ok(())
+            })
         };
-        call.fill_floats(0, None, |output| fill(output, [images, 1, 1, channels], mean))
+        let mut sums = cpu.scratch(&[images, runs, channels])?;
+        sum(&values, [pixels, CPU_RUN_PIXELS, runs], 1.0, &mut sums)?;
+        call.fill_floats(0, None, |output| sum(&sums, [runs, runs, 1], 1.0 / pixels as f32, output))
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {

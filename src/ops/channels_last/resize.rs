@@ -1,7 +1,13 @@
 //! Resize, in the modes that PyTorch's `interpolate` exports.
 
-use super::{INPUT, Output, declare, dims_of, fill, is_wide, offset, strides, with_maps};
+use fearless_simd::dispatch;
+use fearless_simd::prelude::*;
+
+use super::{INPUT, Output, declare, dims_of, for_each_line, is_wide, with_maps};
 use crate::cpu::Cpu;
+use crate::cpu::lists::ScratchList;
+use crate::cpu::rows::Rows;
+use crate::cpu::simd::{copy, covering, load, store};
 use crate::cuda::{Floats, Gpu, twin};
 use crate::ops::standalone::Case;
 use crate::ops::{Attribute, Attributes, Call, Declaration, Dim, Op, OutputSizes, Port, Shapes};
@@ -58,8 +64,27 @@ impl Mapping {
         ((index as f32 + self.shift) * self.factor / self.divisor - self.shift).max(0.0)
     }
 
-    fn within(self, index: usize) -> usize {
-        index.min(self.input as usize - 1)
+    /// The two places between which an index lies, and how far it is past the first.
+    fn neighbours(self, index: usize) -> ([usize; 2], f32) {
+        let position = self.position(index);
+        ([0, 1].map(|step| (position as usize + step).min(self.input as usize - 1)), position.fract())
+    }
+
+    fn nearest(self, index: usize) -> usize {
+        self.neighbours(index).0[0]
+    }
+}
+
+#[inline(always)]
+fn mix<S: Simd>(simd: S, [first, second]: [&[f32]; 2], fraction: f32, mixed: &mut [f32]) {
+    let (first, second) = (&first[..mixed.len()], &second[..mixed.len()]);
+    if mixed.len() < S::f32s::LEN {
+        let pairs = mixed.iter_mut().zip(first.iter().zip(second));
+        return pairs.for_each(|(mixed, (first, second))| *mixed = first + (second - first) * fraction);
+    }
+    for start in covering::<S>(mixed.len()) {
+        let first = load(simd, &first[start..]);
+        store::<S>((load(simd, &second[start..]) - first).mul_add(fraction, first), &mut mixed[start..]);
     }
 }
 
@@ -140,6 +165,41 @@ impl Resize {
         };
         Ok((shape, [0, 1, 2, 3].map(mapping)))
     }
+
+    fn resize(
+        &self,
+        cpu: &Cpu,
+        (values, [_, height, width, channels]): (&[f32], [usize; 4]),
+        [images, down, across, along]: [Mapping; 4],
+        (output, shape): (&mut [f32], [usize; 4]),
+    ) -> Result<()> {
+        if output.is_empty() {
+            return Ok(());
+        }
+        let mut columns = ScratchList::new(cpu, &[shape[2]])?;
+        columns.extend((0..shape[2]).map(|column| across.neighbours(column)));
+        let lines = Rows::dense(values, width * channels);
+        for_each_line(cpu, (output, shape), width * channels, |[image, row], line, halfway| {
+            let (rows, fraction) = down.neighbours(row);
+            let sources = rows.map(|row| lines.row(images.nearest(image) * height + row));
+            let pixels = line.chunks_exact_mut(shape[3]).zip(&*columns);
+            dispatch!(cpu.level, simd => if self.is_linear {
+                mix(simd, sources, fraction, halfway);
+                for (pixel, &([left, right], fraction)) in pixels {
+                    mix(simd, [&halfway[left * channels..], &halfway[right * channels..]], fraction, pixel);
+                }
+            } else {
+                for (pixel, &([left, _], _)) in pixels {
+                    let source = &sources[0][left * channels..][..channels];
+                    if shape[3] == channels {
+                        copy(simd, source, pixel);
+                    } else {
+                        pixel.iter_mut().enumerate().for_each(|(channel, value)| *value = source[along.nearest(channel)]);
+                    }
+                }
+            });
+        })
+    }
 }
 
 fn scaled(size: usize, scale: f32) -> usize {
@@ -159,21 +219,11 @@ impl Op for Resize {
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let sizes = call.optional(SIZES).map(|_| call.ints(SIZES)).transpose()?;
         let (shape, mappings) = self.geometry(call, sizes.as_deref())?;
-        let (values, strides) = (call.floats(INPUT)?, strides(call.dims(INPUT)?));
-        let resized = |place: [usize; 4]| {
-            let positions = [0, 1, 2, 3].map(|axis| mappings[axis].position(place[axis]));
-            let at = |down: usize, right: usize| {
-                let steps = [0, down, right, 0];
-                let index = |axis: usize| mappings[axis].within(positions[axis] as usize + steps[axis]);
-                values[offset([0, 1, 2, 3].map(index), strides)]
-            };
-            let mix =
-                |first: f32, second: f32, axis: usize| first + (second - first) * positions[axis].fract();
-            let of_row = |down| mix(at(down, 0), at(down, 1), 2);
-            if self.is_linear { mix(of_row(0), of_row(1), 1) } else { at(0, 0) }
-        };
+        let (values, input) = (call.floats(INPUT)?, call.dims(INPUT)?);
         call.settle_shape(0, &shape);
-        call.fill_floats(0, None, |output| fill(output, shape, resized))
+        call.fill_floats(0, None, |output| {
+            self.resize(&call.device, (&values, input), mappings, (output, shape))
+        })
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {

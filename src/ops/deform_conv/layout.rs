@@ -1,7 +1,9 @@
 //! The two orders in which a deformable convolution's tensors may lie.
 
 use crate::Result;
-use crate::cpu::{Cpu, Scratch};
+use crate::cpu::Cpu;
+use crate::cpu::floats::Floats;
+use crate::cpu::transpose::transpose_each;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Layout {
@@ -25,40 +27,32 @@ impl Layout {
         if self == Self::Planes { [first, second, third, last] } else { [first, last, second, third] }
     }
 
-    /// A copy in ONNX's order, without the last `spare` channels, if the tensor of this stored shape is not in it.
-    pub fn to_planes<'a>(
+    /// The values of a tensor of this stored shape, transposed if need be.
+    pub fn with_channels_last<'a>(
         self,
         cpu: &Cpu<'a>,
-        values: &[f32],
-        shape: &[usize],
-        spare: usize,
-    ) -> Result<Option<Scratch<'a, f32>>> {
-        let (Self::ChannelsLast, &[images, height, width, channels]) = (self, shape) else { return Ok(None) };
-        let mut planes = cpu.scratch(&[images, channels - spare, height, width])?;
-        transpose(values, [height * width, channels], channels - spare, &mut planes);
-        Ok(Some(planes))
+        values: Floats<'a>,
+        shape: [usize; 4],
+    ) -> Result<Floats<'a>> {
+        let (Self::Planes, [_, channels, height, width]) = (self, shape) else { return Ok(values) };
+        let mut pixels = cpu.scratch(&shape)?;
+        transpose_each(cpu, &values, [channels, height * width], &mut pixels)?;
+        Ok(Floats::Widened(pixels))
     }
 
-    /// Has `fill` give the output in ONNX's order, and stores it in this one.
-    pub fn fill_from_planes(
+    /// Has `fill` give images of this many pixels and channels with the channels last, and stores them in this order.
+    pub fn fill(
         self,
         cpu: &Cpu,
         output: &mut [f32],
-        [channels, pixels]: [usize; 2],
+        matrix: [usize; 2],
         fill: impl FnOnce(&mut [f32]) -> Result<()>,
     ) -> Result<()> {
-        if self == Self::Planes {
+        if self == Self::ChannelsLast {
             return fill(output);
         }
-        let mut planes = cpu.scratch(&[output.len()])?;
-        fill(&mut planes).map(|()| transpose(&planes, [channels, pixels], pixels, output))
-    }
-}
-
-/// Of the first `kept` columns of each matrix in a batch.
-fn transpose(from: &[f32], [rows, columns]: [usize; 2], kept: usize, to: &mut [f32]) {
-    for (index, value) in to.iter_mut().enumerate() {
-        let (matrix, column, row) = (index / (rows * kept), index / rows % kept, index % rows);
-        *value = from[(matrix * rows + row) * columns + column];
+        let mut pixels = cpu.scratch(&[output.len()])?;
+        fill(&mut pixels)?;
+        transpose_each(cpu, &pixels, matrix, output)
     }
 }

@@ -9,11 +9,14 @@ use layout::Layout;
 use super::limits::SAMPLES;
 use super::shape::map_size;
 use super::standalone::Case;
-use super::window::{Axis, activation};
-use super::{Attribute, Attributes, Call, Constants, Declaration, Device, Dim, Op, Port, Shapes, Tensor};
+use super::weight::{Weight, precision};
+use super::window::{Axis, CpuOnly, activation};
+use super::{Attribute, Attributes, Call, Constants, Declaration, Device, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
-use crate::cpu::epilogue::Activation;
+use crate::cpu::epilogue::{Activation, Epilogue};
+use crate::cpu::matmul::{Packed, Precision};
 use crate::cpu::planes::Frame;
+use crate::cpu::rows::Rows;
 use crate::cuda::{Floats, Gpu};
 use crate::tensor::HostTensor;
 use crate::{Result, bail, ensure};
@@ -43,7 +46,7 @@ pub const OPS: &[Declaration] = &[
 
 /// With an activation folded in, and a mask in any of the forms that its attribute `mask` names.
 ///
-/// For a GPU, the maps and the weight may have their channels last, and the offsets may end in unread channels.
+/// The maps and the weight may have their channels last, and the offsets may end in unread channels.
 pub const FUSED: &[Declaration] = &[Declaration {
     cuda_example: Some(fused_example),
     inputs: OPS[0].inputs,
@@ -65,6 +68,9 @@ pub const FUSED: &[Declaration] = &[Declaration {
             activation: activation(attributes)?,
             layout: layout("channels_last")?,
             weight_layout: layout("weight_channels_last")?,
+            weight: Weight::parse(attributes, 3)?,
+            precision: precision(attributes)?,
+            cpu_only: CpuOnly::among(attributes, &["activation", "precision", "weight_shape"]),
             spare_offsets: attributes.size("spare_offsets", 0, Some(0))?,
             ..DeformConv::read(attributes, true)?
         }))
@@ -177,9 +183,10 @@ struct DeformConv {
     layout: Layout,
     weight_layout: Layout,
     spare_offsets: usize,
-    /// Present when the weight is a constant.
-    packed: Option<cpu::PackedWeight>,
-    /// The same on a GPU.
+    precision: Precision,
+    cpu_only: CpuOnly,
+    weight: Weight,
+    /// Present on a GPU, when the weight is a constant.
     ordered: Option<cuda::OrderedWeight>,
 }
 
@@ -201,13 +208,15 @@ impl DeformConv {
             layout: Layout::Planes,
             weight_layout: Layout::Planes,
             spare_offsets: 0,
-            packed: None,
+            precision: Precision::Exact,
+            cpu_only: CpuOnly::default(),
+            weight: Weight::plain(if modulated { 3 } else { 2 }),
             ordered: None,
         })
     }
 
     fn weight_input(&self) -> usize {
-        if self.modulated { 3 } else { 2 }
+        self.weight.input
     }
 
     fn filter(&self, weight: &[usize]) -> Result<Filter> {
@@ -224,15 +233,13 @@ impl DeformConv {
         Ok(Filter { channels, output_channels, kernel: [height, width], groups, deform_groups })
     }
 
-    fn pack(&self, cpu: &Cpu, weight: &Tensor) -> Result<cpu::PackedWeight> {
-        let (filter, values) = (self.filter(weight.shape())?, weight.floats(cpu)?);
-        let planes = self.weight_layout.to_planes(cpu, &values, weight.shape(), 0)?;
-        cpu::PackedWeight::new(cpu, filter, planes.as_deref().unwrap_or(&values))
+    fn packer(&self, filter: Filter) -> cpu::Packer {
+        cpu::Packer { filter, layout: self.weight_layout, precision: self.precision }
     }
 
     fn geometry<Device>(&self, call: &Call<Device>) -> Result<Geometry> {
         let weight = self.weight_input();
-        let filter = self.filter(call.input(weight)?.shape())?;
+        let filter = self.filter(self.weight.shape(call)?)?;
         let [images, _, height, width] = self.layout.logical(call.dims(INPUT)?);
         let expect = |input, shape, source| call.expect_shape(input, &self.layout.stored(shape), source);
         expect(INPUT, [images, filter.channels, height, width], weight)?;
@@ -272,7 +279,7 @@ impl Op for DeformConv {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         let dims = |input, layout: Layout| layout.logical([0, 1, 2, 3].map(|axis| inputs.dim(input, axis)));
         let (input, offset) = (dims(INPUT, self.layout), dims(OFFSET, self.layout));
-        let weight = dims(self.weight_input(), self.weight_layout);
+        let weight = self.weight_layout.logical([0, 1, 2, 3].map(|axis| self.weight.dim(inputs, axis)));
         let side = |axis: usize| match input[axis]
             .map(|size| self.axes[axis - 2].output_size(size, weight[axis].size()?))
         {
@@ -287,58 +294,52 @@ impl Op for DeformConv {
     }
 
     fn prepare(&mut self, constants: &mut Constants) -> Result<()> {
-        let Some(weight) = constants.get(self.weight_input()) else { return Ok(()) };
-        match constants.device {
-            Device::Cpu(cpu) => self.packed = Some(self.pack(&cpu, weight)?),
-            Device::Cuda { .. } if self.weight_layout == Layout::ChannelsLast => {}
-            Device::Cuda { gpu, main } => {
+        match (constants.device, constants.get(self.weight_input())) {
+            (Device::Cpu(_), _) => {
+                self.weight =
+                    self.weight.prepared(constants, |shape| Ok(self.packer(self.filter(shape)?)))?;
+            }
+            (Device::Cuda { gpu, main }, Some(weight)) if self.weight_layout == Layout::Planes => {
+                self.cpu_only.refuse()?;
                 let filter = self.filter(weight.shape())?;
                 let values = weight.gpu_floats().map_err(|error| error.within("weight"))?;
                 // SAFETY: the filter has the weight's sizes.
                 self.ordered = Some(unsafe { cuda::OrderedWeight::new(gpu, filter, values, main) }?);
             }
+            (Device::Cuda { .. }, _) => {}
         }
         Ok(())
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
-        let geometry = self.geometry(call)?;
-        let packed_now;
-        let weight = match &self.packed {
-            Some(packed) => packed,
-            None => {
-                packed_now = self
-                    .pack(&call.device, call.input(self.weight_input())?)
-                    .map_err(|error| error.within("weight"))?;
-                &packed_now
-            }
-        };
-        let read = |input, spare| {
-            let values = call.floats(input)?;
-            let planes = self.layout.to_planes(&call.device, &values, call.input(input)?.shape(), spare)?;
-            Ok::<_, crate::Error>((values, planes))
-        };
-        let (input, offset) = (read(INPUT, 0)?, read(OFFSET, self.spare_offsets)?);
-        let mask = (self.mask == Mask::Given).then(|| read(MASK, 0)).transpose()?;
+        let (cpu, geometry) = (&call.device, self.geometry(call)?);
+        let packer = self.packer(geometry.filter);
+        let weight = self.weight.packed(call, &packer)?;
+        let read = |input| self.layout.with_channels_last(cpu, call.floats(input)?, call.dims(input)?);
+        let (input, offset) = (read(INPUT)?, read(OFFSET)?);
+        let mask = (self.mask == Mask::Given).then(|| read(MASK)).transpose()?;
         let bias = has_bias(call).then(|| call.floats(BIAS)).transpose()?;
+        let offset = Rows::dense(&offset, self.layout.logical(call.dims(OFFSET)?)[1]);
+        let points = self.deform_groups * geometry.filter.taps();
         let operands = cpu::Operands {
-            input: input.1.as_deref().unwrap_or(&input.0),
-            offset: offset.1.as_deref().unwrap_or(&offset.0),
-            mask: mask.as_ref().map(|mask| mask.1.as_deref().unwrap_or(&mask.0)),
-            weight,
-            bias: bias.as_deref(),
+            input: Rows::dense(&input, geometry.filter.channels),
+            offset: offset.columns(0..2 * points),
+            mask: match self.mask {
+                Mask::Logits => Some(offset.columns(2 * points..3 * points)),
+                _ => mask.as_deref().map(|mask| Rows::dense(mask, points)),
+            },
             has_logits: self.mask == Mask::Logits,
-            activation: self.activation,
+            weight: Packed { packing: packer.packing(cpu), words: &weight },
+            epilogue: Epilogue { bias: bias.as_deref(), activation: self.activation, ..Epilogue::NONE },
         };
-        let convolve = |output: &mut [f32]| cpu::convolve(&call.device, &geometry, &operands, output);
-        let channels = geometry.filter.output_channels;
-        let plane = geometry.output[0] * geometry.output[1];
+        let matrix = [geometry.output[0] * geometry.output[1], geometry.filter.output_channels];
         call.fill_floats(0, None, |output| {
-            self.layout.fill_from_planes(&call.device, output, [channels, plane], convolve)
+            self.layout.fill(cpu, output, matrix, |output| cpu::convolve(cpu, &geometry, &operands, output))
         })
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        self.cpu_only.refuse()?;
         let geometry = self.geometry(call)?;
         let field = |input| {
             Ok::<_, crate::Error>(cuda::Field::new(call.floats(input)?, call.dims(input)?, self.layout))

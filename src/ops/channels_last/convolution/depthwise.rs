@@ -84,12 +84,21 @@ impl Band<'_> {
             for left in (0..width).step_by(STRIP).map(|left| left.min(width.saturating_sub(STRIP))) {
                 self.locate::<TAPS, STRIDE>((self.pixels.start + first) / width, left, &mut runs);
                 let strip = first + left..first + width.min(left + STRIP);
-                let epilogue = epilogue.part(self.pixels.start + strip.start..self.pixels.start + strip.end, 0..channels);
+                let epilogue = epilogue
+                    .part(self.pixels.start + strip.start..self.pixels.start + strip.end, 0..channels);
                 let mut output = output.part(strip, 0..channels);
                 simd.vectorize(
                     #[inline(always)]
                     // SAFETY: each run points to whole pixels, and to its taps' rows of the weight.
-                    || unsafe { write_strip::<S, TAPS, STRIDE, MIXES>(simd, &runs, filter.inputs, &epilogue, &mut output) },
+                    || unsafe {
+                        write_strip::<S, TAPS, STRIDE, MIXES>(
+                            simd,
+                            &runs,
+                            filter.inputs,
+                            &epilogue,
+                            &mut output,
+                        )
+                    },
                 );
                 epilogue.finish_rest(self.cpu.level, &mut output);
             }
@@ -98,7 +107,12 @@ impl Band<'_> {
     }
 
     #[inline(always)]
-    fn locate<const TAPS: usize, const STRIDE: usize>(&self, line: usize, left: usize, runs: &mut ScratchList<Run>) {
+    fn locate<const TAPS: usize, const STRIDE: usize>(
+        &self,
+        line: usize,
+        left: usize,
+        runs: &mut ScratchList<Run>,
+    ) {
         let Layer { filter: Filter { inputs, kernel, axes: [down, across], .. }, size, .. } = *self.layer;
         let ([height, width], image) = (self.layer.source.size, line / size[0]);
         let (top, step) = ((line - image * size[0]) * down.stride, if TAPS == 1 { across.stride } else { 1 });
@@ -108,7 +122,8 @@ impl Band<'_> {
             let is_inside = y < height;
             for column in (0..kernel[1]).step_by(TAPS) {
                 let start = (left * across.stride + column * across.dilation).wrapping_sub(across.padding);
-                let weights = self.layer.weight[(row * kernel[1] + column) * inputs * self.zeros.len()..].as_ptr();
+                let weights =
+                    self.layer.weight[(row * kernel[1] + column) * inputs * self.zeros.len()..].as_ptr();
                 let mut run = Run { weights, pixels: [self.zeros.as_ptr(); _] };
                 for (index, pixel) in run.pixels[..(STRIP - 1) * STRIDE + TAPS].iter_mut().enumerate() {
                     let x = start.wrapping_add(index * step);
@@ -141,7 +156,8 @@ unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const MIX
                 let mut weights = [zero; TAPS];
                 for (tap, weight) in weights.iter_mut().enumerate() {
                     // SAFETY: the weight has that row, as the caller promises.
-                    *weight = unsafe { read(simd, run.weights.add((tap * members + member) * channels + channel)) };
+                    *weight =
+                        unsafe { read(simd, run.weights.add((tap * members + member) * channels + channel)) };
                 }
                 for index in 0..(STRIP - 1) * STRIDE + TAPS {
                     // SAFETY: the pixel has all the channels, as the caller promises.

@@ -9,7 +9,7 @@ use super::{Filter, Layer};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Epilogue;
-use crate::cpu::matmul::{Cuts, Left, Work, multiply_part};
+use crate::cpu::matmul::{Left, Work, for_each_part, multiply};
 use crate::cpu::rows::RowsMut;
 use crate::cpu::simd::copy;
 
@@ -17,19 +17,22 @@ use crate::cpu::simd::copy;
 const COPY_COST: usize = 6;
 
 pub fn convolve(cpu: &Cpu, layer: &Layer, output: &mut RowsMut) -> Result<()> {
-    let (Filter { groups, outputs, .. }, [pixels, channels]) = (layer.filter, output.shape());
-    let mut work = Work::of(&layer.filter.packing(cpu.level), pixels, COPY_COST);
-    if groups > 1 {
-        work = Work { columns: channels, unit: outputs, row_cost: 0, ..work };
-    }
-    Cuts::new(work, cpu.threads).for_each(cpu, output, |pixels, channels, mut output| {
-        for group in channels.start / outputs..channels.end.div_ceil(outputs) {
-            let own = channels.start.max(group * outputs)..channels.end.min((group + 1) * outputs);
-            let epilogue = layer.epilogue.part(pixels.clone(), own.clone());
-            let mut output = output.columns(own.start - channels.start..own.end - channels.start);
-            multiply(cpu, layer, pixels.clone(), own.start, epilogue, &mut output)?;
-        }
-        Ok(())
+    let Filter { inputs, kernel, axes, .. } = layer.filter;
+    let is_pointwise = kernel == [1, 1]
+        && axes.iter().all(|axis| (axis.stride, axis.padding, axis.end_padding) == (1, 0, 0));
+    for_each_part(cpu, (layer.packed(cpu.level), COPY_COST), layer.epilogue, output, |mut part| {
+        let pixels = part.rows.clone();
+        let mut corners = (!is_pointwise).then(|| cpu.scratch::<Corner>(&[pixels.len()])).transpose()?;
+        corners.iter_mut().for_each(|corners| locate(layer, pixels.start, corners));
+        part.groups().try_for_each(|group| {
+            let channels = group * inputs..(group + 1) * inputs;
+            let Some(corners) = &corners else {
+                return with_pixels(cpu, layer, pixels.clone(), channels, |left| part.multiply(group, left));
+            };
+            part.multiply(group, Left::Filled(&|rows, depth, block| {
+                dispatch!(cpu.level, simd => copy_windows(simd, layer, channels.clone(), &corners[rows], depth, block));
+            }))
+        })
     })
 }
 
@@ -44,7 +47,16 @@ pub fn spread(cpu: &Cpu, layer: &Layer, [down, across]: [usize; 2], output: &mut
     output.for_each_block(cpu, (bands, bound), channels, |pixels, _, mut output| {
         let sources = pixels.start / area..pixels.end / area;
         let mut sums = cpu.scratch(&[sources.len(), all_channels])?;
-        multiply(cpu, layer, sources, 0, Epilogue::NONE, &mut RowsMut::dense(&mut sums, all_channels))?;
+        with_pixels(cpu, layer, sources, 0..layer.filter.inputs, |left| {
+            multiply(
+                cpu,
+                left,
+                layer.packed(cpu.level),
+                0,
+                Epilogue::NONE,
+                &mut RowsMut::dense(&mut sums, all_channels),
+            )
+        })?;
         dispatch!(cpu.level, simd => for (line, sums) in sums.chunks(width * all_channels).enumerate() {
             for (column, sums) in sums.chunks(all_channels).enumerate() {
                 for (row, sums) in sums.chunks(across * channels).enumerate() {
@@ -60,33 +72,20 @@ pub fn spread(cpu: &Cpu, layer: &Layer, [down, across]: [usize; 2], output: &mut
     })
 }
 
-/// Computes channels of one group, from channel `first` of the whole output on.
-fn multiply(
+/// Lends `multiply` some channels of some pixels, where they lie unless they span several maps.
+fn with_pixels(
     cpu: &Cpu,
-    layer: &Layer,
+    Layer { source, .. }: &Layer,
     pixels: Range<usize>,
-    first: usize,
-    epilogue: Epilogue,
-    output: &mut RowsMut,
+    channels: Range<usize>,
+    multiply: impl FnOnce(Left) -> Result<()>,
 ) -> Result<()> {
-    let Filter { inputs, outputs, kernel, axes, .. } = layer.filter;
-    let (group, source) = (first / outputs, &layer.source);
-    let channels = group * inputs..(group + 1) * inputs;
-    let weight = layer.group_weight(layer.filter.packing(cpu.level), group);
-    let mut run = |left: Left| multiply_part(cpu, left, weight, first % outputs, epilogue, output);
-    if kernel == [1, 1] && axes.iter().all(|axis| (axis.stride, axis.padding, axis.end_padding) == (1, 0, 0)) {
-        return match source.whole(channels.clone()) {
-            Some(whole) => run(Left::Stored(whole.rows(pixels))),
-            None => run(Left::Filled(&|rows, depth, block| {
-                source.copy_to(cpu.level, shifted(rows, pixels.start), shifted(depth, channels.start), block);
-            })),
-        };
+    match source.whole(channels.clone()) {
+        Some(whole) => multiply(Left::Stored(whole.rows(pixels))),
+        None => multiply(Left::Filled(&|rows, depth, block| {
+            source.copy_to(cpu.level, shifted(rows, pixels.start), shifted(depth, channels.start), block);
+        })),
     }
-    let mut corners = cpu.scratch::<Corner>(&[pixels.len()])?;
-    locate(layer, pixels.start, &mut corners);
-    run(Left::Filled(&|rows, depth, block| {
-        dispatch!(cpu.level, simd => copy_windows(simd, layer, channels.clone(), &corners[rows], depth, block));
-    }))
 }
 
 fn shifted(range: Range<usize>, by: usize) -> Range<usize> {
@@ -141,7 +140,9 @@ fn copy_windows<S: Simd>(
             let mut block = block.columns(place);
             for (row, &[image, top, left]) in corners.iter().enumerate() {
                 match (top.wrapping_add(below), left.wrapping_add(beside)) {
-                    (y, x) if y < height && x < width => copy(simd, piece.row((image + y) * width + x), block.row(row)),
+                    (y, x) if y < height && x < width => {
+                        copy(simd, piece.row((image + y) * width + x), block.row(row))
+                    }
                     _ => block.row(row).fill(0.0),
                 }
             }

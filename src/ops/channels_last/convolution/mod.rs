@@ -14,6 +14,7 @@ use crate::cpu::epilogue::Epilogue;
 use crate::cpu::matmul::{Packed, Packing, Precision};
 use crate::cpu::rows::{Rows, RowsMut};
 use crate::cpu::simd::lanes;
+use crate::ops::weight::Pack;
 use crate::ops::window::Axis;
 
 /// What is known of a convolution before its input is. Pairs are (height, width).
@@ -40,8 +41,8 @@ struct Layer<'a> {
 }
 
 impl Layer<'_> {
-    fn group_weight(&self, packing: Packing, group: usize) -> Packed<'_> {
-        Packed { packing, words: &self.weight[group * packing.words()..][..packing.words()] }
+    fn packed(&self, level: Level) -> Packed<'_> {
+        Packed { packing: self.filter.packing(level), words: self.weight }
     }
 }
 
@@ -65,24 +66,6 @@ impl Filter {
     fn packing(&self, level: Level) -> Packing {
         let precision = if self.suits_winograd(level) { Precision::Exact } else { self.precision };
         Packing::new(level, precision, [self.taps() * self.inputs, self.outputs])
-    }
-
-    pub fn packed_len(&self, level: Level) -> usize {
-        let plain = self.outputs * self.taps() * self.inputs;
-        self.groups * if self.is_depthwise(level) { plain } else { self.packing(level).words() }
-    }
-
-    /// `weight` is `[groups * outputs, height, width, inputs]`.
-    pub fn pack(&self, cpu: &Cpu, weight: &[f32], packed: &mut [f32]) -> Result<()> {
-        let weight = Rows::dense(weight, self.taps() * self.inputs);
-        if self.is_depthwise(cpu.level) {
-            depthwise::pack(cpu.level, weight, packed);
-            return Ok(());
-        }
-        let packing = self.packing(cpu.level);
-        packed.chunks_mut(packing.words()).enumerate().try_for_each(|(group, packed)| {
-            packing.pack_transposed(cpu, weight.rows(group * self.outputs..(group + 1) * self.outputs), packed)
-        })
     }
 
     /// `output` has a row for each pixel of maps of this `size`, and is not empty.
@@ -113,6 +96,28 @@ impl Filter {
         epilogue: Epilogue,
         output: &mut RowsMut,
     ) -> Result<()> {
-        direct::spread(cpu, &Layer { filter: self, source, size: source.size, weight, epilogue }, block, output)
+        direct::spread(
+            cpu,
+            &Layer { filter: self, source, size: source.size, weight, epilogue },
+            block,
+            output,
+        )
+    }
+}
+
+/// The weight is `[groups * outputs, height, width, inputs]`.
+impl Pack for Filter {
+    fn packed_len(&self, cpu: &Cpu) -> usize {
+        let plain = self.outputs * self.taps() * self.inputs;
+        self.groups * if self.is_depthwise(cpu.level) { plain } else { self.packing(cpu.level).words() }
+    }
+
+    fn pack(&self, cpu: &Cpu, weight: &[f32], packed: &mut [f32]) -> Result<()> {
+        let weight = Rows::dense(weight, self.taps() * self.inputs);
+        if self.is_depthwise(cpu.level) {
+            depthwise::pack(cpu.level, weight, packed);
+            return Ok(());
+        }
+        self.packing(cpu.level).pack_transposed(cpu, weight, packed)
     }
 }

@@ -26,8 +26,9 @@ impl<'a> Source<'a> {
             let first = next;
             next += part.shape()[1];
             let (start, end) = (channels.start.max(first), channels.end.min(next));
-            (start < end)
-                .then(|| (part.columns(start - first..end - first), start - channels.start..end - channels.start))
+            (start < end).then(|| {
+                (part.columns(start - first..end - first), start - channels.start..end - channels.start)
+            })
         })
     }
 

@@ -13,12 +13,18 @@ use fearless_simd::{Level, dispatch};
 
 use super::{Filter, Layer};
 use crate::Result;
-use crate::cpu::{Cpu, Scratch};
 use crate::cpu::matmul::{Ahead, Cuts, Packed, Product, Work};
 use crate::cpu::rows::{Rows, RowsMut};
 use crate::cpu::simd::{MAX_LANES, covering, lanes, read, write};
+use crate::cpu::{Cpu, Scratch};
 
 const POSITIONS: usize = 36;
+
+/// The patches that share a transform of the kernels.
+const MOST_PATCHES: usize = 72;
+/// The output channels that are transformed together, and the input channels that are multiplied at once.
+const PASS_WIDTH: usize = 64;
+const MOST_DEPTH: usize = 256;
 
 /// What each of these costs for a vector of channels, in multiplications of vectors. Measured.
 const PATCH_COST: usize = 300;
@@ -55,18 +61,15 @@ impl Grid {
     }
 }
 
-fn most_patches(filter: &Filter) -> usize {
-    crate::tune(0, 48)
-}
-
 pub fn is_faster(level: Level, layer: &Layer) -> bool {
     let (Filter { groups, inputs, outputs, .. }, lanes) = (layer.filter, lanes(level));
     let mut pieces = (0..groups).flat_map(|group| layer.source.pieces(group * inputs..(group + 1) * inputs));
     let (reads, writes) = (inputs.div_ceil(lanes), outputs.div_ceil(lanes));
     let patches = Grid::new(layer).count(layer.source.images);
     let own = patches * (POSITIONS * inputs * writes + PATCH_COST * (reads + writes))
-        + patches.div_ceil(most_patches(&layer.filter)) * KERNEL_COST * inputs * writes;
-    let direct = layer.source.images * layer.size[0] * layer.size[1] * (9 * inputs * writes + WINDOW_COST * reads);
+        + patches.div_ceil(MOST_PATCHES) * KERNEL_COST * inputs * writes;
+    let direct =
+        layer.source.images * layer.size[0] * layer.size[1] * (9 * inputs * writes + WINDOW_COST * reads);
     own < direct && pieces.all(|(_, place)| place.len() >= lanes)
 }
 
@@ -75,13 +78,14 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, output: &mut RowsMut) -> Result<()> {
     let packing = layer.filter.packing(cpu.level);
     let work = Work {
         rows: grid.count(layer.source.images),
-        columns: groups * outputs,
+        columns: outputs,
         depth: POSITIONS * inputs,
-        unit: if groups == 1 { packing.panel_width() } else { outputs },
-        most_rows: most_patches(&layer.filter),
-        row_cost: if groups == 1 { PATCH_COST / POSITIONS } else { 0 },
+        unit: packing.panel_width(),
+        most_rows: MOST_PATCHES,
+        row_cost: PATCH_COST / POSITIONS,
         column_cost: 2 * KERNEL_COST / POSITIONS,
-    };
+    }
+    .grouped(groups * outputs);
     let (cuts, output) = (Cuts::new(work, cpu.threads), &*output);
     let mut zeros = cpu.scratch(&[inputs])?;
     zeros.fill(0.0);
@@ -130,19 +134,24 @@ impl Task<'_> {
         let (cpu, Filter { inputs, outputs, .. }) = (self.cpu, self.layer.filter);
         let (packing, count) = (self.layer.filter.packing(cpu.level), self.corners.len());
         let width = packing.panel(0).1;
-        let pass_width = crate::tune(1, 32).next_multiple_of(width).min(outputs.next_multiple_of(width));
-        let depth = inputs.div_ceil(inputs.div_ceil(crate::tune(2, 128)));
+        let pass_width = PASS_WIDTH.next_multiple_of(width).min(outputs.next_multiple_of(width));
+        let depth = inputs.div_ceil(inputs.div_ceil(MOST_DEPTH));
         let mut patches = Stack::new(cpu, POSITIONS, [count, inputs])?;
         let mut kernels = Stack::new(cpu, 6, [depth, width])?;
         let mut sums = Stack::new(cpu, POSITIONS, [count, pass_width])?;
         for group in channels.start / outputs..channels.end.div_ceil(outputs) {
-            let (weight, base) = (self.layer.group_weight(packing, group), group * outputs);
+            let (weight, base) = (self.layer.packed(cpu.level).group(group), group * outputs);
             dispatch!(cpu.level, simd => self.transform_input(simd, group, &mut patches));
             let end = (channels.end - base).min(outputs);
             for first in (channels.start.saturating_sub(base)..end).step_by(pass_width) {
                 let pass = first..end.min(first + pass_width);
                 for columns in packing.panels(pass.clone()) {
-                    self.multiply(&patches, (weight, columns.start), &mut kernels, (&mut sums, columns.start - first));
+                    self.multiply(
+                        &patches,
+                        (weight, columns.start),
+                        &mut kernels,
+                        (&mut sums, columns.start - first),
+                    );
                 }
                 let channels = base + pass.start..base + pass.end;
                 // SAFETY: as the caller promises.
@@ -211,10 +220,12 @@ impl Task<'_> {
                 for (j, position) in (6 * i..6 * i + 6).enumerate() {
                     let left = Rows::dense(patches.matrix(position), inputs).columns(depth.clone());
                     let next = patches.matrix((position + 1) % POSITIONS);
-                    let next = if blocks == 1 { Ahead::new(next.as_ptr(), next.len()) } else { Ahead::NOTHING };
+                    let next =
+                        if blocks == 1 { Ahead::new(next.as_ptr(), next.len()) } else { Ahead::NOTHING };
                     let ahead = [Ahead::new(upcoming, share), next];
                     upcoming = upcoming.wrapping_add(share);
-                    let product = Product { accumulates: first > 0, ahead, ..Product::plain(left, kernels.matrix(j)) };
+                    let product =
+                        Product { accumulates: first > 0, ahead, ..Product::plain(left, kernels.matrix(j)) };
                     let values = &mut sums.values[position * sums.pitch + sums_column..];
                     product.write(level, &mut RowsMut::new(values, [sums.rows, width], sums.stride));
                 }
@@ -223,7 +234,13 @@ impl Task<'_> {
     }
 
     #[inline(always)]
-    unsafe fn transform_output<S: Simd>(&self, simd: S, sums: &Stack, channels: Range<usize>, output: &RowsMut) {
+    unsafe fn transform_output<S: Simd>(
+        &self,
+        simd: S,
+        sums: &Stack,
+        channels: Range<usize>,
+        output: &RowsMut,
+    ) {
         let Grid { size: [height, width], dilations: [down, across], .. } = self.grid;
         let epilogue = self.layer.epilogue.part(0..output.shape()[0], channels.clone());
         let (zero, lanes) = (S::f32s::splat(simd, 0.0), S::f32s::LEN);
@@ -248,7 +265,8 @@ impl Task<'_> {
             for i in (0..4).filter(|i| top + i * down < height) {
                 let pixels = [(image * height + top + i * down) * width + left, count, across];
                 // SAFETY: they are pixels of one of the task's patches.
-                let (mut output, epilogue) = (unsafe { output.share(pixels, channels.clone()) }, epilogue.stepped(pixels));
+                let (mut output, epilogue) =
+                    (unsafe { output.share(pixels, channels.clone()) }, epilogue.stepped(pixels));
                 for (vector, lines) in halfway.iter().enumerate() {
                     epilogue.store(simd, backward::<S>(lines[i]), vector * lanes, &mut output);
                 }
@@ -275,12 +293,15 @@ fn transform_kernels<S: Simd>(simd: S, taps: Rows, i: usize, kernels: &mut Stack
                 *value = read(simd, top);
                 if let Some(point) = point {
                     let (middle, bottom) = (top.add(3 * taps.stride()), top.add(6 * taps.stride()));
-                    *value = read(simd, bottom).mul_add(point * point, read(simd, middle).mul_add(point, *value));
+                    *value =
+                        read(simd, bottom).mul_add(point * point, read(simd, middle).mul_add(point, *value));
                 }
             }
             let [a, b, c] = line;
             let (near, far) = (a + c, c.mul_add(4.0, a));
-            for (j, &value) in [a, near + b, near - b, b.mul_add(2.0, far), b.mul_add(-2.0, far), c].iter().enumerate() {
+            for (j, &value) in
+                [a, near + b, near - b, b.mul_add(2.0, far), b.mul_add(-2.0, far), c].iter().enumerate()
+            {
                 write::<S>(value, target.add(j * pitch + start));
             }
         }
