@@ -1,20 +1,22 @@
 //! What CPU kernels share: threads, scratch memory, SIMD, GEMM and sampling.
 
-pub mod bilinear;
 pub mod epilogue;
 pub mod floats;
 pub mod gather;
 pub mod gemm;
 pub mod lists;
 pub mod math;
+pub mod matmul;
 pub mod panel;
 pub mod pixels;
 pub mod planes;
+pub mod rows;
 mod shared;
 pub mod simd;
 mod system;
 pub mod taps;
 pub mod tiling;
+pub mod transpose;
 pub mod warp;
 
 pub use shared::SharedSlice;
