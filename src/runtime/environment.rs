@@ -34,6 +34,7 @@ pub struct Runtime {
     pub library: PathBuf,
     /// 32 for ORT 1.32.
     pub minor_version: u32,
+    pub(super) pools: Pools,
     pub(super) environment: Environment,
 }
 
@@ -88,7 +89,7 @@ impl Runtime {
             library.display(),
             pools.intra
         );
-        Ok(Self { library, minor_version, environment })
+        Ok(Self { library, minor_version, pools, environment })
     }
 
     /// Loads a user's op library, to learn why ORT could not before asking it to.

@@ -5,9 +5,11 @@ use std::path::PathBuf;
 use ort::value::ValueType;
 use tracing::{info, warn};
 
+use super::adapter::with_pool_size;
 use super::missing_ops::OpUse;
 use super::prepared::Prepared;
 use super::{Runtime, SessionOptions, runner};
+use crate::cpu::available_threads;
 use crate::cuda::hold_off_captures;
 use crate::graph::{self, Extent, OnnxFile, Rows, Signature};
 use crate::memory::host;
@@ -58,17 +60,24 @@ impl Session {
             .then(|| runner::obstacle(runtime, &model.file.model, &signature, &options))
             .flatten();
         options.cuda_graphs &= obstacle.is_none();
-        let mut inner = model.commit(runtime, &options);
+        let commit = |options: &SessionOptions| {
+            let threads =
+                if options.own_threads { options.intra_thread_count() } else { runtime.pools.intra };
+            with_pool_size(if threads == 0 { available_threads() } else { threads }, || {
+                model.commit(runtime, options)
+            })
+        };
+        let mut inner = commit(&options);
         // The stock backend may have made the process's environment first, without shared pools.
         if inner.as_ref().is_err_and(|error| messages::lacks_shared_pools(&error.message)) {
             options.own_threads = true;
-            inner = model.commit(runtime, &options);
+            inner = commit(&options);
         }
         if options.cuda_graphs
             && let Err(error) = &inner
         {
             (options.cuda_graphs, obstacle) = (false, Some(format!("it does not load with them: {error}")));
-            inner = model.commit(runtime, &options);
+            inner = commit(&options);
         }
         let inner = inner.map_err(|error| explain(runtime, &model.file, &options, error))?;
         obstacle.inspect(|reason| runner::log_refusal(&options, reason));

@@ -97,24 +97,41 @@ pub fn assert_outputs(op: &str, case: &Case, expected: &[Expected], tolerance: f
 pub fn assert_outputs_by_device(op: &str, case: &Case, expected: &[Expected], [on_cpu, on_cuda]: [f64; 2]) {
     for (target, outputs) in run_everywhere(op, case) {
         let tolerance = if target.ends_with(CUDA) { on_cuda } else { on_cpu };
-        let outputs = outputs.unwrap_or_else(|error| panic!("{target}: {error}"));
-        assert_eq!(outputs.len(), expected.len(), "{target}: number of outputs");
-        for (output, (actual, expected)) in outputs.iter().zip(expected).enumerate() {
-            assert_eq!(actual.shape(), expected.shape, "{target}: shape of output {output}");
-            let values = actual.to_f64();
-            assert_eq!(values.len(), expected.values.len(), "{target}: length of output {output}");
-            let allowed = match actual.dtype() {
-                DType::F32 => tolerance,
-                DType::F16 => tolerance + 2f64.powi(-11),
-                _ => 0.0,
-            };
-            for (index, (got, &want)) in values.into_iter().zip(&expected.values).enumerate() {
-                let is_close = want.is_finite() && (got - want).abs() <= allowed * want.abs().max(1.0);
-                assert!(
-                    is_close || got == want || (got.is_nan() && want.is_nan()),
-                    "{target}: output {output}[{index}] is {got}, not {want}"
-                );
-            }
+        assert_run(&target, outputs, expected, tolerance);
+    }
+}
+
+/// For a case with attributes that only the CPU implements, which a GPU must refuse.
+#[track_caller]
+pub fn assert_outputs_on_cpu_only(op: &str, case: &Case, expected: &[Expected], tolerance: f64) {
+    for (target, outputs) in run_everywhere(op, case) {
+        if target.ends_with(CUDA) {
+            assert!(outputs.is_err_and(|error| error.message.contains("only for the CPU")), "{target}");
+        } else {
+            assert_run(&target, outputs, expected, tolerance);
+        }
+    }
+}
+
+#[track_caller]
+fn assert_run(target: &str, outputs: Result<Vec<HostTensor>>, expected: &[Expected], tolerance: f64) {
+    let outputs = outputs.unwrap_or_else(|error| panic!("{target}: {error}"));
+    assert_eq!(outputs.len(), expected.len(), "{target}: number of outputs");
+    for (output, (actual, expected)) in outputs.iter().zip(expected).enumerate() {
+        assert_eq!(actual.shape(), expected.shape, "{target}: shape of output {output}");
+        let values = actual.to_f64();
+        assert_eq!(values.len(), expected.values.len(), "{target}: length of output {output}");
+        let allowed = match actual.dtype() {
+            DType::F32 => tolerance,
+            DType::F16 => tolerance + 2f64.powi(-11),
+            _ => 0.0,
+        };
+        for (index, (got, &want)) in values.into_iter().zip(&expected.values).enumerate() {
+            let is_close = want.is_finite() && (got - want).abs() <= allowed * want.abs().max(1.0);
+            assert!(
+                is_close || got == want || (got.is_nan() && want.is_nan()),
+                "{target}: output {output}[{index}] is {got}, not {want}"
+            );
         }
     }
 }

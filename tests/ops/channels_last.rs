@@ -1,4 +1,4 @@
-//! Holds the GPU's layers to their CPU forms, which tests/backend/test_gpu_rewriting.py holds to ONNX Runtime.
+//! Holds the GPU's layers to their CPU forms, which convolution.rs and maps.rs hold to their formulas.
 
 use fastrand::Rng;
 use rustops::cpu::{Cpu, SerialHost};

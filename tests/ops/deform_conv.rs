@@ -8,8 +8,8 @@ use rustops::tensor::HostTensor;
 
 use crate::common::simulator::plant_bug;
 use crate::common::{
-    Expected, assert_outputs, assert_outputs_by_device, assert_refused, make_wild, rerun, sample_with_zeros,
-    seeded,
+    Expected, assert_outputs, assert_outputs_by_device, assert_outputs_on_cpu_only, assert_refused,
+    make_wild, rerun, sample_with_zeros, seeded,
 };
 
 const V1: &str = "MMCVDeformConv2d";
@@ -165,7 +165,10 @@ impl Layer {
         }
         let case = case.attribute("mask", Attribute::Text("logits".into())).float("slope", 0.25);
         let case = case.int("weight_channels_last", 1).int("channels_last", has_channels_last.into());
-        assert_outputs("FusedDeformConv", &case, &[expected], 2e-5);
+        let expected = [expected];
+        assert_outputs("FusedDeformConv", &case, &expected, 2e-5);
+        let case = case.attribute("precision", Attribute::Text("fast".into()));
+        assert_outputs_on_cpu_only("FusedDeformConv", &case, &expected, 5e-4);
     }
 }
 

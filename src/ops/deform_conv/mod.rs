@@ -15,7 +15,7 @@ use super::{Attribute, Attributes, Call, Constants, Declaration, Device, Dim, Op
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::{Activation, Epilogue};
 use crate::cpu::matmul::{Packed, Precision};
-use crate::cpu::planes::Frame;
+use crate::cpu::planes::MAX_SIDE;
 use crate::cpu::rows::Rows;
 use crate::cuda::{Floats, Gpu};
 use crate::tensor::HostTensor;
@@ -264,8 +264,10 @@ impl DeformConv {
         }
         call.limit(SAMPLES).check(&[images, filter.channels, filter.taps(), rows, columns])?;
         let input = map_size(height, width);
-        // Only the CPU needs a frame, but its limit holds on every device.
-        Frame::new(input[0], input[1])?;
+        ensure!(
+            input.iter().all(|&side| side <= MAX_SIDE),
+            "a {height} x {width} feature map is over the limit of 2^23 pixels a side"
+        );
         Ok(Geometry { images, input, output: [rows, columns], axes: self.axes, filter })
     }
 }

@@ -1,17 +1,31 @@
 //! The life of one node's kernel: create, compute, destroy.
 
+use std::cell::Cell;
 use std::ffi::{c_char, c_void};
 
 use ort::sys;
 
 use super::host::SessionHost;
 use super::{Provider, Variant, attributes};
-use crate::cpu::Cpu;
+use crate::cpu::{Cpu, available_threads};
 use crate::cuda::{Gpu, Waypoint};
 use crate::ops::{Attributes, Call, Declaration, NO_TF32, Outputs, PreparedOp, Tensor};
 use crate::runtime::api::{call, describe, get, signed, status_of};
 use crate::tensor::DType;
 use crate::{Error, Result};
+
+thread_local! {
+    static POOL_SIZE: Cell<Option<usize>> = const { Cell::new(None) };
+}
+
+/// Tells the kernels that `load` makes how many threads their session has, which ORT does not.
+#[cfg(feature = "server")]
+pub fn with_pool_size<T>(threads: usize, load: impl FnOnce() -> T) -> T {
+    let outer = POOL_SIZE.replace(Some(threads));
+    let loaded = load();
+    POOL_SIZE.set(outer);
+    loaded
+}
 
 struct Kernel {
     /// Names the node in errors.
@@ -19,6 +33,7 @@ struct Kernel {
     declaration: &'static Declaration,
     op: PreparedOp,
     main: DType,
+    threads: usize,
     provider: Provider,
     /// Which outputs the node names.
     wanted: Vec<bool>,
@@ -94,6 +109,7 @@ impl Kernel {
                 declaration,
                 op,
                 main,
+                threads: POOL_SIZE.get().unwrap_or_else(available_threads),
                 provider,
                 refuses_tf32: attributes::of_kernel(info, NO_TF32).is_some(),
                 // Each session has a logger of its own, and nothing else tells sessions apart.
@@ -124,7 +140,13 @@ impl Kernel {
                 // SAFETY: the context outlives the call.
                 let host = unsafe { SessionHost::new(context) };
                 let op = self.op.on_cpu();
-                op.run_cpu(&Call::new(Cpu::new(&host), self.declaration, op, inputs, &outputs)?)
+                op.run_cpu(&Call::new(
+                    Cpu { threads: self.threads, ..Cpu::new(&host) },
+                    self.declaration,
+                    op,
+                    inputs,
+                    &outputs,
+                )?)
             }
             Provider::Cuda => {
                 // SAFETY: as above.

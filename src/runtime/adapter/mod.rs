@@ -10,6 +10,8 @@ mod kernel;
 
 use std::ffi::{CString, c_char, c_int};
 
+#[cfg(feature = "server")]
+pub use kernel::with_pool_size;
 use ort::sys::{self, OrtCustomOp, OrtCustomOpInputOutputCharacteristic as Characteristic};
 
 use super::api::{Owned, call, get, ort_type};

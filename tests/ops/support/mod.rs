@@ -3,4 +3,5 @@
 pub mod batches;
 pub mod boxes;
 pub mod cases;
+pub mod layers;
 pub mod sampling;

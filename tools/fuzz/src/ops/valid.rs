@@ -18,7 +18,8 @@ pub fn valid_case(op: &str, load: Load, draw: &mut Draw) -> Case {
     let build = match op {
         "PackedConv" | "PackedUpConv" => conv,
         "ChannelsLastConv" => conv_with_channels_last,
-        _ if op.contains("ChannelsLast") || op == "CombineMaps" => gpu_layer,
+        _ if op.contains("ChannelsLast") || matches!(op, "CombineMaps" | "MoveChannels") => gpu_layer,
+        "Linear" | "MultiHeadAttention" | "AddLayerNorm" => transformer_layer,
         _ if op.contains("DeformConv") => deform_conv,
         "TRTDCNv3" => dcnv3,
         "grid_sampler" => grid_sample,
@@ -110,7 +111,14 @@ fn conv(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
 
 fn conv_with_channels_last(_: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
     let (slides @ [down, across], groups) = ([Slide::new(draw), Slide::new(draw)], draw.size(1..=2));
-    let (channels, outputs) = (draw.side(9), groups * draw.side(9));
+    let (mut channels, mut outputs) = (draw.side(9), groups * draw.side(9));
+    // Wide enough for Winograd, and narrow enough for the depthwise kernel.
+    let groups = if draw.one_in(5) { 20 } else { groups };
+    if groups == 20 {
+        (channels, outputs) = (1, groups);
+    } else if draw.one_in(4) {
+        (channels, outputs) = (17, groups * 19);
+    }
     let case = with_slides(
         Case::default().int("group", groups as i64),
         ["strides", "dilations", "padding"],
@@ -145,6 +153,24 @@ fn gpu_layer(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
         }
         _ => case,
     }
+}
+
+fn transformer_layer(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+    let (heads, keys, outputs) = (draw.size(1..=3), draw.side(40), draw.side(40));
+    let channels = heads * draw.side(20);
+    let tokens = [images, items, channels];
+    let (case, shapes): (_, &[&[usize]]) = match op {
+        "Linear" => (
+            Case::default().attribute("precision", text(draw.pick(&["exact", "fast"]))),
+            &[&tokens, &[outputs, channels], &[outputs], &[draw.pick(&[images, 1]), items, outputs]],
+        ),
+        "AddLayerNorm" => (Case::default(), &[&tokens, &[channels], &[channels], &tokens]),
+        _ => (
+            Case::default().int("heads", heads as i64),
+            &[&tokens, &[images, keys, channels], &[images, keys, channels], &[heads, items, keys]],
+        ),
+    };
+    shapes.iter().fold(case, |case, shape| case.input(draw.floats(shape, 1.0)))
 }
 
 fn deform_conv(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
