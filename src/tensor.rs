@@ -196,6 +196,16 @@ impl HostTensor {
         }
     }
 
+    /// An f16 tensor as f32. Any other tensor is returned as it is.
+    pub fn to_single(self) -> Self {
+        if self.dtype != DType::F16 {
+            return self;
+        }
+        let mut wide = Self::filled(DType::F32, &self.shape, 0);
+        self.values::<f16>().convert_to_f32_slice(wide.values_mut());
+        wide
+    }
+
     /// An f32 tensor rounded to f16. Any other tensor is returned as it is.
     pub fn to_half(&self) -> Self {
         if self.dtype != DType::F32 {

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use serde::Deserialize;
 
 use super::settings::Settings;
+use crate::cpu::matmul::Precision;
 use crate::memory::host;
 use crate::runtime::Pools;
 use crate::{Error, Result};
@@ -20,6 +21,8 @@ pub struct Flags {
     pub pools: Pools,
     /// Whether all models, or none, use the shared pools. Unset: those that give no thread count do.
     pub shares_threads: Option<bool>,
+    /// For the models that name none.
+    pub precision: Precision,
     pub default_max_batch_size: u32,
     pub tracks_gpu_memory: bool,
     /// The bytes that CPU sessions may hold together.
@@ -50,6 +53,7 @@ impl Flags {
                 inter: settings.threads("inter_op_thread_count")?.unwrap_or(Pools::default().inter),
             },
             shares_threads: settings.flag("enable-global-threadpool")?,
+            precision: settings.precision()?.unwrap_or_default(),
             default_max_batch_size: settings.number("default-max-batch-size")?.unwrap_or(4),
             tracks_gpu_memory: settings.flag("triton-backend-memory-tracker")?.unwrap_or(false),
             memory_limit: match settings.number::<NonZeroU32>("memory-limit-mib")? {

@@ -33,7 +33,8 @@ impl ModelState {
         let (mut json, folder) = (model.config()?, model.folder()?);
         let config = Config::parse(&json)?;
         let version_folder = folder.join(model.version()?.to_string());
-        let mut parameters = Parameters::parse(&config, backend.flags.shares_threads)?;
+        let mut parameters =
+            Parameters::parse(&config, backend.flags.shares_threads, backend.flags.precision)?;
         let locate = |name: &String| locate_library(name, [&version_folder, &folder]);
         parameters.session.op_libraries =
             config.model_operations.op_library_filename.iter().map(locate).collect();

@@ -4,6 +4,7 @@ use std::time::Duration;
 
 use super::config::Config;
 use super::settings::Settings;
+use crate::cpu::matmul::Precision;
 use crate::runtime::{Optimization, ProviderOptions, SHRINKAGE, SessionOptions};
 use crate::workarounds::ort::CONV_SEARCH;
 use crate::{Result, ensure};
@@ -24,8 +25,8 @@ pub struct Parameters {
 }
 
 impl Parameters {
-    /// `shares_threads` is the server's `enable-global-threadpool` flag.
-    pub fn parse(config: &Config, shares_threads: Option<bool>) -> Result<Self> {
+    /// `shares_threads` and `precision` are the server's flags.
+    pub fn parse(config: &Config, shares_threads: Option<bool>, precision: Precision) -> Result<Self> {
         let entries = config.parameters.iter().map(|(key, value)| (key, &value.string_value));
         let mut settings = Settings::new("parameter", entries);
         let mut session = SessionOptions {
@@ -37,6 +38,7 @@ impl Parameters {
                 _ => Optimization::All,
             },
             no_rewriting: settings.flag("rewriting")? == Some(false),
+            precision: settings.precision()?.unwrap_or(precision),
             parallel: settings.numbered("execution_mode", &[false, true])?.unwrap_or(false),
             intra_threads: settings.threads("intra_op_thread_count")?,
             inter_threads: settings.threads("inter_op_thread_count")?,

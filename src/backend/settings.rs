@@ -5,6 +5,7 @@ use std::str::FromStr;
 
 use tracing::warn;
 
+use crate::cpu::matmul::Precision;
 use crate::{Error, Result};
 
 /// Remembers which keys were asked for, so that the reader is the only list of them.
@@ -44,6 +45,10 @@ impl<'a> Settings<'a> {
             "false" | "off" | "0" => Some(false),
             _ => None,
         })
+    }
+
+    pub fn precision(&mut self) -> Result<Option<Precision>> {
+        self.parsed("precision", Precision::CHOICES, |text| text.parse().ok())
     }
 
     /// A flag as ORT spells it.

@@ -5,6 +5,7 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use rustops::Result;
+use rustops::cpu::matmul::Precision;
 use rustops::cuda::Stream;
 use rustops::graph::OnnxFile;
 use rustops::runtime::{Gpu, ProviderOptions, Runner, Runtime, Session, SessionOptions};
@@ -66,6 +67,9 @@ pub struct EngineChoice {
     /// Let TensorRT compute in f16
     #[arg(long)]
     fp16: bool,
+    /// "fast" has the CPU multiply in block-scaled int16, with less error than a GPU's TF32
+    #[arg(long, value_name = "exact|fast", default_value = "exact")]
+    precision: Precision,
     /// Leave out the rewrites that rustops makes for speed
     #[arg(long)]
     no_rewriting: bool,
@@ -84,6 +88,7 @@ impl EngineChoice {
     pub fn start(&self, device: Device) -> Result<Engine> {
         let mut engine = self.libraries.engine()?;
         engine.options.no_rewriting = self.no_rewriting;
+        engine.options.precision = self.precision;
         if device != Device::Cpu {
             let stream = Stream::new(0).map_err(|error| error.within(format!("cannot use {device}")))?;
             let precision = ("trt_fp16_enable".to_owned(), u8::from(self.fp16).to_string());

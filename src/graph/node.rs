@@ -140,6 +140,12 @@ impl Node {
         self.inputs.get(at).copied().filter(|&input| input != Id::ABSENT)
     }
 
+    /// Of a node with two inputs, one of which is `own`.
+    pub fn other_input(&self, own: Id) -> Option<Id> {
+        let [first, second] = self.inputs[..] else { return None };
+        if first == own { Some(second) } else { (second == own).then_some(first) }
+    }
+
     /// The outputs that are not left out.
     pub fn writes(&self) -> impl Iterator<Item = Id> {
         self.outputs.iter().copied().filter(|&output| output != Id::ABSENT)

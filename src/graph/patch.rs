@@ -6,7 +6,7 @@ use std::ops::Deref;
 
 use super::facts::{self, Fact, Layout};
 use super::model::{Source, Value};
-use super::{BodyId, DOMAIN, Declared, Graph, Id, Node, NodeId};
+use super::{BodyId, Constant, DOMAIN, Declared, Graph, Id, Node, NodeId};
 use crate::tensor::{DType, Element, HostTensor};
 
 /// Names something that is made from a value, so that all who need it share one.
@@ -114,13 +114,25 @@ impl<'a> Patch<'a> {
         self.add(Node::standard("Cast", &[value]).with("to", dtype as i64))
     }
 
+    /// A Squeeze or an Unsqueeze, as the graph's opset spells it.
+    pub fn along_axis(&self, op: &str, value: Id, axis: i64) -> Id {
+        match self.opset() {
+            ..13 => self.add(Node::standard(op, &[value]).with("axes", [axis])),
+            _ => self.op(op, &[value, self.list(&[axis])]),
+        }
+    }
+
     /// A scalar.
     pub fn size_along(&self, value: Id, axis: i64) -> Id {
         self.op("Gather", &[self.op("Shape", &[value]), self.scalar(axis)])
     }
 
     pub fn tensor(&self, tensor: &HostTensor) -> Id {
-        self.new_value("constant", Source::Constant(tensor.into()))
+        self.stored(tensor.into())
+    }
+
+    pub fn stored(&self, tensor: Constant) -> Id {
+        self.new_value("constant", Source::Constant(tensor))
     }
 
     pub fn scalar<T: Element>(&self, value: T) -> Id {
@@ -140,7 +152,7 @@ impl<'a> Patch<'a> {
         earlier.or(own).or_else(|| make().inspect(|&made| self.edit.borrow_mut().shared.push((recipe, made))))
     }
 
-    /// Notes that a new value is a map with its channels last.
+    /// Notes that a value is a map with its channels last.
     pub fn lay_out_channels_last(&self, value: Id) {
         self.edit.borrow_mut().channels_last.push(value);
     }

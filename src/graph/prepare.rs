@@ -4,6 +4,7 @@ use super::format::limits::check_nodes;
 use super::passes::{Report, Stage, lower_opset, refuse_foreign_forms};
 use super::{Graph, OnnxFile, Rows, facts, tensorrt, validate};
 use crate::Result;
+use crate::cpu::matmul::Precision;
 
 /// What will run the standard ops of a graph.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -18,6 +19,8 @@ pub struct Settings<'a> {
     pub target: Target,
     /// The target whose passes for speed apply. It differs from `target` only in a rehearsal.
     pub speed_for: Option<Target>,
+    /// Of our CPU kernels' products.
+    pub precision: Precision,
     /// Whether a GPU's tensor cores take f32.
     pub has_tf32: bool,
     /// Leaves deformable convolutions to TensorRT.
@@ -32,7 +35,15 @@ impl Settings<'_> {
     /// The defaults, on an ORT that has every kernel.
     pub fn new(target: Target) -> Self {
         let (speed_for, release, lacks_kernel) = (Some(target), u32::MAX, &|_: &str, _, _| false);
-        Self { target, speed_for, has_tf32: true, standard_deform_conv: false, release, lacks_kernel }
+        Self {
+            target,
+            speed_for,
+            precision: Precision::Exact,
+            has_tf32: true,
+            standard_deform_conv: false,
+            release,
+            lacks_kernel,
+        }
     }
 }
 
@@ -64,7 +75,9 @@ pub fn prepare(mut file: OnnxFile, settings: &Settings) -> Result<Prepared> {
         tensorrt::use_standard_deform_conv(&mut graph)?;
     }
     Stage::Claim.run(&mut graph, settings);
-    let speed = Stage::Speed.run(&mut graph, settings);
+    let widened = Stage::Widen.run(&mut graph, settings);
+    let mut speed = Stage::Speed.run(&mut graph, settings);
+    speed.rewrites.splice(..0, widened.rewrites);
     Stage::StandIn.run(&mut graph, settings);
     lower_opset(&mut graph, settings);
     Stage::Guard.run(&mut graph, settings);

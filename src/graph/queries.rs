@@ -1,12 +1,9 @@
 //! What passes ask of a graph: values' facts, and steps backwards through a pattern.
 
-use half::f16;
-use half::slice::HalfFloatSliceExt;
-
 use super::facts::Size;
 use super::model::Source;
 use super::{Attribute, Constant, Extent, Graph, Id, Node};
-use crate::tensor::{DType, HostTensor};
+use crate::tensor::HostTensor;
 
 /// A pass may look at a node once for each of its readers, so that must be quick.
 const MOST_PORTS: usize = 64;
@@ -43,7 +40,12 @@ impl Graph {
 
     /// The producer of a value that has one reader, which may then take it in.
     pub fn sole_source(&self, value: Id) -> Option<&Node> {
-        self.producer(value).filter(|node| node.outputs.len() == 1 && self.value(value).readers == 1)
+        self.source_for(value, 1)
+    }
+
+    /// The same for a pattern that reads it so many times.
+    pub fn source_for(&self, value: Id, reads: usize) -> Option<&Node> {
+        self.producer(value).filter(|node| node.outputs.len() == 1 && self.value(value).readers == reads)
     }
 
     /// The standard node of type `op` that gives a value. It has at least one input.
@@ -83,11 +85,9 @@ impl Graph {
 
     /// An f32 or f16 constant of at most `most` elements, as f32.
     pub fn floats(&self, value: Id, most: usize) -> Option<HostTensor> {
-        let tensor = self.constant(value).filter(|tensor| tensor.len() <= most)?.to_host()?;
-        match tensor.dtype() {
-            DType::F16 => Some(HostTensor::new(tensor.shape(), &tensor.values::<f16>().to_f32_vec())),
-            dtype => (dtype == DType::F32).then_some(tensor),
-        }
+        let tensor =
+            self.constant(value).filter(|tensor| tensor.len() <= most && self[value].is_f32_or_f16())?;
+        Some(tensor.to_host()?.to_single())
     }
 
     /// The elements of a small scalar or vector.

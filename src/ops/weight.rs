@@ -8,7 +8,7 @@ use crate::cpu::floats::Floats;
 use crate::cpu::matmul::Precision;
 use crate::cpu::simd::MAX_LANES;
 use crate::tensor::{DType, HostTensor};
-use crate::{Result, bail, ensure};
+use crate::{Result, ensure};
 
 /// The packed form of a weight of some shape.
 pub trait Pack {
@@ -18,11 +18,7 @@ pub trait Pack {
 }
 
 pub fn precision(attributes: &Attributes) -> Result<Precision> {
-    match attributes.text("precision", Some("exact"))?.as_str() {
-        "exact" => Ok(Precision::Exact),
-        "fast" => Ok(Precision::Fast),
-        other => bail!("attribute 'precision' must be 'exact' or 'fast', not '{other}'"),
-    }
+    attributes.text("precision", Some("exact"))?.parse()
 }
 
 pub struct Weight {

@@ -10,6 +10,7 @@ use ort::session::builder::{GraphOptimizationLevel, SessionBuilder};
 use super::api::call;
 use super::{Budget, Pinning, Runtime};
 use crate::cpu::available_threads;
+use crate::cpu::matmul::Precision;
 use crate::cuda::{Stream, device_info};
 use crate::graph::Target;
 use crate::memory::Place;
@@ -52,6 +53,8 @@ pub struct SessionOptions {
     pub optimization: Optimization,
     /// Leaves out our passes for speed. Our ops still load.
     pub no_rewriting: bool,
+    /// Of the products in our CPU kernels.
+    pub precision: Precision,
     /// Runs independent nodes at the same time.
     pub parallel: bool,
     /// Threads for the session alone, instead of the shared pools.

@@ -44,9 +44,6 @@ impl Loadable {
         for Rewrite { description, nodes } in &speed.rewrites {
             debug!("{}: {description}, at {} node(s)", options.name, nodes.len());
         }
-        if speed.keeps_layout {
-            options.session_entries.push((DISABLED_OPTIMIZERS.to_owned(), "NchwcTransformer".to_owned()));
-        }
         // TensorRT's caches go by the content.
         let needs_content = tensorrt_graph::finish(&mut graph, options, runtime.minor_version)?;
         let is_as_stored =
@@ -92,6 +89,7 @@ fn prepare(runtime: &Runtime, file: OnnxFile, options: &SessionOptions) -> Resul
     let settings = Settings {
         target: options.target(),
         speed_for: options.rewrites().then_some(speed_for),
+        precision: options.precision,
         has_tf32,
         standard_deform_conv: tensorrt_graph::wants_standard_deform_conv(options),
         release: runtime.minor_version,

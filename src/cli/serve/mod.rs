@@ -15,6 +15,7 @@ use std::path::PathBuf;
 use std::process::{Command, ExitCode};
 
 use rustops::Result;
+use rustops::cpu::matmul::Precision;
 use rustops::memory::host;
 
 use super::installation::RuntimeChoice;
@@ -38,6 +39,9 @@ pub struct Arguments {
     /// A library of your own ops, for an ONNX file. May be repeated
     #[arg(long = "op-library", value_name = "PATH")]
     op_libraries: Vec<PathBuf>,
+    /// For models whose config names none. "fast" has the CPU multiply in block-scaled int16 [default: exact]
+    #[arg(long, value_name = "exact|fast")]
+    precision: Option<Precision>,
     /// The address to listen on. 0.0.0.0 lets other machines in, and Triton asks them for no password
     #[arg(long, value_name = "ADDRESS", env = "RUSTOPS_HOST", default_value = "127.0.0.1")]
     host: String,
@@ -58,6 +62,7 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     let (mut command, is_shielded) = (Command::new(&triton.executable), triton.needs_shield());
     let views = repository::add(&mut command, &folders, &mut flags, is_shielded, &mut scratch)?;
     backends::add(&mut command, &triton, &mut scratch)?;
+    command.args(arguments.precision.map(|own| format!("--backend-config=rustops,precision={}", own.name())));
     command.arg("--cache-directory").arg(triton.root().join("caches"));
     command
         .args(["http", "grpc", "metrics"].map(|service| format!("--{service}-address={}", arguments.host)));

@@ -30,6 +30,25 @@ pub enum Precision {
     Fast,
 }
 
+impl Precision {
+    pub const CHOICES: &str = "exact or fast";
+
+    pub fn name(self) -> &'static str {
+        if self == Self::Fast { "fast" } else { "exact" }
+    }
+}
+
+impl std::str::FromStr for Precision {
+    type Err = crate::Error;
+
+    fn from_str(text: &str) -> Result<Self> {
+        let found = [Self::Exact, Self::Fast].into_iter().find(|own| own.name().eq_ignore_ascii_case(text));
+        found.ok_or_else(|| {
+            crate::Error::invalid(format!("precision must be {}, not '{text}'", Self::CHOICES))
+        })
+    }
+}
+
 /// Writes the given rows of a matrix, over the given range of its depth.
 pub type Fill<'a> = &'a dyn Fn(Range<usize>, Range<usize>, &mut RowsMut);
 

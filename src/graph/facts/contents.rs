@@ -73,6 +73,9 @@ fn element(site: &Site, op: &str, operands: &[&Size]) -> Option<Size> {
         ("Or" | "Max", _) => Size::fixed(numbers()?.into_iter().max()?),
         ("Not", [value]) => calculate("Equal", value, &Size::fixed(0)),
         ("Floor", [value]) => value.real().map(f64::floor).map_or_else(opaque, Size::of_real),
+        ("Sqrt", [value]) => {
+            cast(&value.real().map(f64::sqrt).map_or_else(opaque, Size::of_real), site.dtype(0)?)
+        }
         ("Ceil", [value]) => value.real().map(f64::ceil).map_or_else(opaque, Size::of_real),
         _ => return None,
     })

@@ -4,9 +4,12 @@ use std::borrow::Cow;
 use std::sync::Arc;
 
 use bytemuck::cast_slice;
+use bytes::Bytes;
 
 use super::Extent;
 use super::onnx::{Dimension, Shape, Tensor, TensorType, ValueInfo, ValueType};
+use crate::cpu::transpose::transpose_each;
+use crate::cpu::{Cpu, SerialHost};
 use crate::graph::{Attribute, Declared};
 use crate::tensor::{DType, HostTensor, element_count};
 
@@ -38,6 +41,32 @@ impl Constant {
         to_host(&self.0)
     }
 
+    /// An f16 tensor as f32. Any other is returned as it is.
+    pub fn widened(&self) -> Option<Self> {
+        Some(if self.dtype() == Some(DType::F16) { self.to_host()?.to_single().into() } else { self.clone() })
+    }
+
+    /// With each run of its elements that makes such a matrix transposed, in a new shape.
+    pub fn transposed(&self, matrix @ [rows, columns]: [usize; 2], shape: &[usize]) -> Option<Self> {
+        if rows.min(columns) <= 1 {
+            let dims = shape.iter().map(|&size| size as i64).collect();
+            return is_whole(&self.0).then(|| Tensor { dims, ..self.to_proto() }.into());
+        }
+        let (own, size) = (self.to_host()?, self.dtype()?.size());
+        let mut moved = HostTensor::filled(own.dtype(), shape, 0);
+        if own.dtype() == DType::F32 {
+            transpose_each(&Cpu::new(&SerialHost), own.values(), matrix, moved.values_mut()).ok()?;
+        } else {
+            for (at, element) in moved.bytes_mut().chunks_mut(size).enumerate() {
+                let (start, place) = (at - at % (rows * columns), at % (rows * columns));
+                element.copy_from_slice(
+                    &own.bytes()[(start + place % rows * columns + place / rows) * size..][..size],
+                );
+            }
+        }
+        Some(moved.into())
+    }
+
     pub(super) fn to_proto(&self) -> Tensor {
         (*self.0).clone()
     }
@@ -52,6 +81,22 @@ impl From<Tensor> for Constant {
 impl From<&HostTensor> for Constant {
     fn from(tensor: &HostTensor) -> Self {
         from_host("", tensor).into()
+    }
+}
+
+/// Without a copy.
+impl From<HostTensor> for Constant {
+    fn from(tensor: HostTensor) -> Self {
+        struct Owner(HostTensor);
+        impl AsRef<[u8]> for Owner {
+            fn as_ref(&self) -> &[u8] {
+                self.0.bytes()
+            }
+        }
+        let (dims, data_type) =
+            (tensor.shape().iter().map(|&size| size as i64).collect(), Some(tensor.dtype() as i32));
+        Tensor { dims, data_type, raw_data: Some(Bytes::from_owner(Owner(tensor))), ..Tensor::default() }
+            .into()
     }
 }
 

@@ -1,50 +1,18 @@
-//! Convolutions on a GPU. Each is adopted, then takes in what follows it, and then gets its final form here.
+//! The final form of our convolutions on a GPU.
 
 use super::Context;
-use super::channels_last::{constant_twin, finish_moved, make_twin, rearranged, twin};
-use super::convolutions::{CONV, UP_CONV, doubled_channels, finish_with_bias, is_plain, weight_shape};
-use super::folding::{ACTIVATION, FUSED_DEFORM, fusible, is_deformable};
+use super::activations::{ACTIVATION, is_activated};
+use super::channels_last::{constant_twin, finish_moved, make_twin, twin};
+use super::convolutions::{CONV, LAST_CONV, UP_CONV, WINDOW, is_adopted, spread_weight, weight_type};
+use super::folding::{FUSED_DEFORM, fusible, is_deformable};
 use crate::graph::{Graph, Id, Node, Patch};
 use crate::tensor::{DType, HostTensor};
 
 pub const COMBINE: &str = "CombineMaps";
-const LAST_CONV: &str = "ChannelsLastConv";
-const WINDOW: [&str; 4] = ["strides", "pads", "dilations", "group"];
-
-/// Takes a Conv whose padding is the same at both ends, or a ConvTranspose that doubles its input's size.
-pub fn adopt(patch: &Patch, context: &Context) -> Option<()> {
-    let is_convolution = |node: &&Node| node.is_among("Conv ConvTranspose") || is_deformable(node);
-    let node = Some(patch.node).filter(|node| node.is_among("Conv ConvTranspose"))?;
-    let is_one_of_several = context
-        .has_several_convolutions
-        .get_or_init(|| patch.nodes().filter(is_convolution).nth(1).is_some());
-    patch.require(*is_one_of_several, "one convolution alone would only gain a Transpose on each side")?;
-    let shape = patch.expect(weight_shape(patch, node), super::convolutions::IRREGULAR)?;
-    let dtype = patch.expect(weight_type(patch, node.inputs[1]), "it is not f32 or f16")?;
-    let (ours, outputs) = if node.is("Conv") {
-        let [top, left, bottom, right] = node.array("pads", [0; 4])?;
-        patch.require([top, left] == [bottom, right], "its padding differs between the ends of an axis")?;
-        let moved =
-            Node::ours(LAST_CONV, &node.inputs).with_those_of(node, &WINDOW).with("pads", [top, left]);
-        (Node { op: CONV.to_owned(), ..moved.accepted()? }, shape[0])
-    } else {
-        patch.require(has_tensor_cores(dtype, context), "tensor cores would not run it")?;
-        (Node::ours(UP_CONV, &node.inputs), doubled_channels(patch, shape)?)
-    };
-    let is_sound = |bias| {
-        patch.constant(bias).is_some_and(|own| own.shape() == Some([outputs]) && own.dtype() == Some(dtype))
-    };
-    patch.require(node.input(2).is_none_or(is_sound), "its bias is not a constant")?;
-    finish_with_bias(patch, ours, outputs)
-}
 
 /// Without them, cuDNN is faster on ONNX's own layout.
 fn has_tensor_cores(dtype: DType, context: &Context) -> bool {
     dtype == DType::F16 || context.settings.has_tf32
-}
-
-fn weight_type(graph: &Graph, weight: Id) -> Option<DType> {
-    graph.constant(weight)?.shape::<4>().and(graph[weight].dtype).filter(|_| graph[weight].is_f32_or_f16())
 }
 
 /// The channels that tensor cores read at once.
@@ -56,9 +24,9 @@ fn host(graph: &Graph, value: Id) -> Option<HostTensor> {
     graph.constant(value)?.to_host()
 }
 
-/// Gives a convolution of ours the form in which a GPU runs it. It takes each one that [`adopt`] took.
+/// Gives a convolution of ours the form in which a GPU runs it. It takes each one that was adopted.
 pub fn settle(patch: &Patch, context: &Context) -> Option<()> {
-    let node = Some(patch.node).filter(|node| is_plain(node) || is_deformable(node))?;
+    let node = Some(patch.node).filter(|node| is_adopted(node) || is_deformable(node))?;
     let node = fusible(node).map_or_else(|| node.clone(), |(fused, _)| fused);
     let dtype = weight_type(patch, node.input(if is_deformable(&node) { 3 } else { 1 })?)?;
     match (node.op.as_str(), has_tensor_cores(dtype, context)) {
@@ -96,12 +64,9 @@ fn plain(patch: &Patch, node: &Node, dtype: DType) -> Option<Node> {
 
 /// A pointwise convolution gives each pixel's four successors, which are then spread out.
 fn doubling(patch: &Patch, node: &Node) -> Option<Node> {
-    let (weight, bias) = (host(patch, node.inputs[1])?, host(patch, node.inputs[2])?);
-    let &[channels, outputs, ..] = weight.shape() else { return None };
-    let source =
-        |[row, _, _, channel]: [usize; 4]| Some((channel * outputs + row % outputs) * 4 + row / outputs);
-    let weight = patch.tensor(&rearranged(&weight, [4 * outputs, 1, 1, channels], source));
-    let bias = patch.tensor(&HostTensor::from_bytes(bias.dtype(), &[4 * outputs], &bias.bytes().repeat(4)));
+    let (weight, bias) = (spread_weight(patch, node.inputs[1])?, host(patch, node.inputs[2])?);
+    let bias =
+        patch.tensor(&HostTensor::from_bytes(bias.dtype(), &[4 * bias.shape()[0]], &bias.bytes().repeat(4)));
     let pointwise = Node::ours(LAST_CONV, &[make_twin(patch, node.inputs[0])?, weight, bias]);
     let spread = |pointwise| Node::ours("ChannelsLastSpread", &[patch.add(pointwise)]);
     let Some(residual) = node.input(3) else {
@@ -116,7 +81,7 @@ fn split(patch: &Patch, node: &Node) -> Option<Node> {
     let (bias, pads) = (host(patch, node.inputs[2])?, node.array("pads", [0; 2])?);
     let sums =
         Node::standard("Conv", &node.inputs[..2]).with_those_of(node, &WINDOW).with("pads", pads.repeat(2));
-    if node.inputs.len() == 3 && !node.has("slope") && bias.bytes().iter().all(|&byte| byte == 0) {
+    if node.inputs.len() == 3 && !is_activated(node) && bias.bytes().iter().all(|&byte| byte == 0) {
         return Some(sums);
     }
     let bias = HostTensor::from_bytes(bias.dtype(), &[1, bias.shape()[0], 1, 1], bias.bytes());

@@ -3,8 +3,8 @@
 
 use std::ops::Range;
 
-use super::Context;
 use super::folding::{DEFORM_V2, fusible};
+use super::{Context, slices};
 use crate::graph::{Graph, Id, Patch};
 
 pub fn join(patch: &Patch, _: &Context) -> Option<()> {
@@ -32,18 +32,6 @@ fn joined_channels(graph: &Graph, value: Id) -> Option<(Id, Range<i64>)> {
         .then_some((source, first.start..second.end))
 }
 
-/// The map that a value is cut from by Slice or Split, and which of its channels it holds.
 fn channels(graph: &Graph, value: Id) -> Option<(Id, Range<i64>)> {
-    let node = graph.producer(value)?;
-    let (source, count) = (node.input(0)?, graph[value].size(1)?);
-    let number = |at| graph.int(node.input(at)?);
-    let start = if node.is("Slice") {
-        number(1).filter(|_| number(3) == Some(1) && (node.inputs.len() == 4 || number(4) == Some(1)))?
-    } else {
-        let mut earlier = node.outputs.iter().take_while(|&&output| output != value);
-        (node.is("Split") && node.int("axis", 0)? == 1).then_some(())?;
-        earlier.try_fold(0i64, |sum, &part| sum.checked_add(graph[part].size(1)?))?
-    };
-    (start >= 0 && count > 0 && graph[source].rank() == Some(4))
-        .then_some((source, start..start.checked_add(count)?))
+    slices::channels(graph, graph.producer(value)?, value)
 }

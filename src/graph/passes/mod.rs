@@ -1,21 +1,26 @@
 //! Every rewrite of a node, in one table. A pass leaves alone whatever it does not match in full.
 
+mod activations;
 mod adoptions;
-mod channel_mean;
+mod attention;
 mod channels_last;
 mod claim;
 mod convolutions;
+mod cpu_convolutions;
 mod detr_head;
 mod folding;
 mod gpu_convolutions;
-mod gpu_layers;
 mod guards;
 mod joined_offsets;
+mod layers;
+mod linear;
 mod report;
 mod roi_levels;
+mod slices;
 mod stand_ins;
 mod traced_attention;
-mod workload;
+mod transposes;
+mod widening;
 
 use std::cell::OnceCell;
 
@@ -32,6 +37,8 @@ pub enum Stage {
     /// Corrects exporters' known mistakes.
     Repair,
     Claim,
+    /// The first of the passes for speed, which change values' types.
+    Widen,
     Speed,
     /// Makes up for kernels that ORT lacks.
     StandIn,
@@ -50,22 +57,29 @@ const ORT: &[Target] = &[Cpu, Cuda];
 const PASSES: &[(Stage, &[Target], Pass, &str)] = &[
     (Repair, ALL, detr_head::repair, "a DETR head takes each picture's boxes from its own queries"),
     (Claim, ALL, claim::claim, "a custom op moves to our domain"),
+    (Widen, &[Cpu], widening::widen, "an f16 model computes in f32"),
+    (Widen, &[Cpu], widening::skip_idle_casts, ""),
     (Speed, ORT, traced_attention::fuse, "traced deformable attention runs as one op"),
     (Speed, ORT, roi_levels::fuse, "a RoIAlign for each level runs as one op"),
     (Speed, ORT, adoptions::deform_conv, "DeformConv runs on our kernel"),
     (Speed, ORT, adoptions::grid_sample, "GridSample runs on our kernel"),
     (Speed, ORT, adoptions::roi_align, "RoiAlign runs on our kernel"),
     (Speed, ORT, adoptions::nms, "NonMaxSuppression runs on our kernel"),
-    (Speed, &[Cpu], convolutions::adopt, "Conv runs on our direct and Winograd kernels"),
-    (Speed, &[Cpu], convolutions::adopt_transposed, "2x2 ConvTranspose runs as four pointwise convolutions"),
-    (Speed, &[Cpu], channel_mean::adopt, "a mean over channels runs as a pointwise convolution"),
-    (Speed, &[Cuda], gpu_convolutions::adopt, "a convolution takes in the layers after it"),
+    (Speed, &[Cpu], linear::adopt_layer_norm, "LayerNorm runs as one op of ours"),
+    (Speed, &[Cpu], attention::fuse, "attention runs as one op, without its Transposes"),
+    (Speed, &[Cpu], linear::adopt, "MatMul or Gemm runs on our kernel, with a packed weight"),
+    (Speed, &[Cpu], convolutions::adopt, "a convolution runs on our kernels"),
+    (Speed, &[Cuda], convolutions::adopt, "a convolution takes in the layers after it"),
     (Speed, ORT, joined_offsets::join, "offsets and mask are read without Slice, Concat and Sigmoid"),
     (Speed, ORT, folding::affine, "BatchNormalization, scale or bias is folded into the weight"),
     (Speed, ORT, folding::residual, "a residual Add is folded in"),
     (Speed, ORT, folding::activation, "an activation is folded in"),
+    (Speed, &[Cpu], folding::late_residual, "a residual Add after the activation is folded in"),
+    (Speed, &[Cpu], activations::fuse, "a traced activation runs as one op"),
     (Speed, ALL, claim::drop_unread_output, "an output that nothing reads is not computed"),
-    (Speed, &[Cpu], convolutions::pack, ""),
+    (Speed, &[Cpu], channels_last::lay_out, "a layer keeps its channels last"),
+    (Speed, &[Cpu], transposes::adopt, "a Transpose to or from channels last runs on our kernel"),
+    (Speed, &[Cpu], cpu_convolutions::pack, ""),
     (Speed, &[Cuda], channels_last::lay_out, "a layer is laid out for the GPU"),
     (StandIn, ALL, stand_ins::deform_conv, "DeformConv runs on our kernel"),
     (StandIn, ALL, stand_ins::roi_align, "RoiAlign runs on our kernel"),
@@ -76,7 +90,7 @@ const PASSES: &[(Stage, &[Target], Pass, &str)] = &[
 struct Context<'a> {
     settings: &'a Settings<'a>,
     target: Target,
-    cpu_scope: OnceCell<convolutions::Scope>,
+    is_half_model: OnceCell<bool>,
     has_several_convolutions: OnceCell<bool>,
     lacks_deform_conv: OnceCell<bool>,
 }
@@ -84,12 +98,15 @@ struct Context<'a> {
 impl Stage {
     /// Runs the stage's passes, one after the other, each over the whole graph.
     pub fn run(self, graph: &mut Graph, settings: &Settings) -> Report {
-        let Some(target) = (if self == Speed { settings.speed_for } else { Some(settings.target) }) else {
+        let Some(target) =
+            (if matches!(self, Widen | Speed) { settings.speed_for } else { Some(settings.target) })
+        else {
             return Report::default();
         };
-        let (cpu_scope, has_several_convolutions, lacks_deform_conv) = Default::default();
-        let context = Context { settings, target, cpu_scope, has_several_convolutions, lacks_deform_conv };
-        let matches_patterns = matches!(self, Repair | Speed);
+        let (is_half_model, has_several_convolutions, lacks_deform_conv) = Default::default();
+        let context =
+            Context { settings, target, is_half_model, has_several_convolutions, lacks_deform_conv };
+        let matches_patterns = matches!(self, Repair | Widen | Speed);
         let mut log = report::Log::default();
         for &(_, _, pass, description) in PASSES.iter().filter(|own| own.0 == self && own.1.contains(&target))
         {
@@ -100,10 +117,9 @@ impl Stage {
                 |graph, node, outcome| log.add(graph, description, node, outcome),
             );
         }
-        let mut report = log.finish(graph);
-        report.keeps_layout = context.cpu_scope.get() == Some(&convolutions::Scope::All);
+        let report = log.finish(graph);
         // Only these change what is true of a value.
-        if matches!(self, Repair | Claim) && !report.rewrites.is_empty() {
+        if matches!(self, Repair | Claim | Widen) && !report.rewrites.is_empty() {
             facts::refresh(graph);
         }
         report

@@ -10,8 +10,6 @@ use crate::graph::{Graph, NodeId};
 pub struct Report {
     pub rewrites: Vec<Rewrite>,
     pub declined: Vec<Declined>,
-    /// Every convolution is ours, so ORT's blocked layout would only add conversions.
-    pub keeps_layout: bool,
 }
 
 #[derive(Debug, PartialEq, Eq, Serialize)]
@@ -61,6 +59,6 @@ impl Log {
                 ids.iter().filter_map(|&id| Some(graph.label(graph.node(id)?).to_owned())).collect();
             (!nodes.is_empty()).then_some(Declined { description, reason, nodes })
         });
-        Report { rewrites: self.rewrites, declined: declined.collect(), keeps_layout: false }
+        Report { rewrites: self.rewrites, declined: declined.collect() }
     }
 }

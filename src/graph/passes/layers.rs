@@ -1,29 +1,35 @@
 //! Moves the layers between convolutions to maps whose channels come last, where their inputs are such maps.
 
+use super::activations::{Activation, is_activated};
 use super::channels_last::{MOVED_AXES, constant_twin, finish_moved, make_twin, twin};
-use super::folding::{affine_terms, with_activation};
+use super::folding::affine_terms;
 use super::gpu_convolutions::COMBINE;
+use super::slices;
 use crate::graph::facts::{Kind, kind_of};
 use crate::graph::{Id, Node, Patch};
 use crate::ops::channels_last::MOST_PARTS;
 use crate::tensor::{DType, HostTensor};
 
-pub fn follow(patch: &Patch) -> Option<()> {
+pub fn follow(patch: &Patch, is_for_cpu: bool) -> Option<()> {
     let node = patch.node;
     node.inputs.iter().find_map(|&input| twin(patch, input))?;
     let gives_maps = node.outputs.iter().all(|&output| patch[output].is_f32_or_f16());
+    if is_for_cpu && gives_maps && node.is_among("Split Slice") && slices::cut(patch).is_some() {
+        return Some(());
+    }
     let moved = match (node.op.as_str(), kind_of(node)) {
         ("Shape", _) => return patch.finish(shape(patch)?),
         _ if !gives_maps || (node.outputs.len() != 1 && !node.is("Split")) => None,
-        (_, Kind::Unary) => unary(patch),
+        (_, Kind::Unary) => unary(patch, is_for_cpu),
         (_, Kind::Elementwise) => binary(patch),
         ("BatchNormalization", _) => normalization(patch),
-        ("Concat", _) => concat(patch),
+        ("Concat", _) => concat(patch, is_for_cpu),
         ("Split", _) => Some(on_twin(patch)?.with("axis", moved(node.int("axis", 0)?)?)),
         ("Slice", _) => with_moved_axes(patch, 3),
-        ("MaxPool" | "AveragePool", _) => pool(patch),
+        ("MaxPool" | "AveragePool", _) => pool(patch, is_for_cpu),
         ("GlobalAveragePool", _) => Some(Node::ours("ChannelsLastMean", &[first_twin(patch)?])),
         ("ReduceMean" | "ReduceMax" | "ReduceSum", _) => reduction(patch),
+        ("Pad", _) if is_for_cpu => pad(patch),
         ("Resize", _) => resize(patch),
         _ => None,
     };
@@ -31,6 +37,12 @@ pub fn follow(patch: &Patch) -> Option<()> {
         patch,
         patch.expect(moved, "it has no form with the channels last, so its input is transposed")?,
     )
+}
+
+/// Those of our ops that a map may reach in either layout.
+pub fn follow_ours(patch: &Patch) -> Option<()> {
+    patch.node.is_ours(COMBINE).then_some(())?;
+    finish_moved(patch, on_twin(patch)?)
 }
 
 fn moved(axis: i64) -> Option<i64> {
@@ -48,10 +60,13 @@ fn on_twin(patch: &Patch) -> Option<Node> {
     Some(node)
 }
 
-fn unary(patch: &Patch) -> Option<Node> {
+fn unary(patch: &Patch, is_for_cpu: bool) -> Option<Node> {
     let source = patch.sole_source(patch.node.input(0)?).and_then(|_| patch.sole_source(first_twin(patch)?));
-    let combined = source.filter(|node| node.is_ours(COMBINE) && !node.has("slope"));
-    combined.and_then(|node| with_activation(patch, node.clone(), patch.node)).or_else(|| on_twin(patch))
+    let combined = source.filter(|node| node.is_ours(COMBINE) && !is_activated(node));
+    let activated = combined.and_then(|node| {
+        Some(Activation::ending_in(patch, patch.node, is_for_cpu)?.folded_into(node.clone()))
+    });
+    activated.or_else(|| on_twin(patch))
 }
 
 fn binary(patch: &Patch) -> Option<Node> {
@@ -76,7 +91,7 @@ fn normalization(patch: &Patch) -> Option<Node> {
     let (twin, channels) = (first_twin(patch)?, patch.constant(patch.node.input(1)?)?.len());
     // A shift rounded to f16 could lose all that a large mean leaves of a value.
     (patch[patch.node.inputs[0]].dtype == Some(DType::F32)).then_some(())?;
-    let terms = affine_terms(patch, patch.node, Id::ABSENT, channels)?;
+    let terms = affine_terms(patch, patch.node, Id::ABSENT, channels, false)?;
     patch.spend(2 * channels)?;
     let (scales, shifts): (Vec<_>, Vec<_>) =
         terms.iter().map(|&(scale, shift)| (scale as f32, shift as f32)).unzip();
@@ -85,13 +100,14 @@ fn normalization(patch: &Patch) -> Option<Node> {
     Some(Node::ours(COMBINE, &[twin, scales, shifts]).with("multiplies", 1))
 }
 
-fn concat(patch: &Patch) -> Option<Node> {
+fn concat(patch: &Patch, is_for_cpu: bool) -> Option<Node> {
     let (axis, inputs) = (moved(patch.node.int("axis", i64::MAX)?)?, &patch.node.inputs);
     let ready = inputs.iter().filter_map(|&input| twin(patch, input)).count();
     (2 * ready >= inputs.len() && !inputs.contains(&Id::ABSENT)).then_some(())?;
     let parts: Vec<_> = inputs.iter().map(|&input| make_twin(patch, input)).collect::<Option<_>>()?;
     Some(match axis {
-        3 if parts.len() <= MOST_PARTS => Node::ours("ChannelsLastConcat", &parts),
+        3 if is_for_cpu && let Some(joined) = slices::concat(patch, &parts) => joined,
+        3 if parts.len() <= MOST_PARTS => Node::ours(slices::JOIN, &parts),
         _ => Node::standard("Concat", &parts).with("axis", axis),
     })
 }
@@ -110,6 +126,13 @@ fn with_moved_axes(patch: &Patch, at: usize) -> Option<Node> {
     Some(node)
 }
 
+fn pad(patch: &Patch) -> Option<Node> {
+    let (pads, mut node) = (patch.ints(patch.node.input(1)?)?, on_twin(patch)?);
+    (pads.len() == 8 && node.input(3).is_none()).then_some(())?;
+    node.inputs[1] = patch.list(&[0, 2, 3, 1, 4, 6, 7, 5].map(|at| pads[at]));
+    Some(node)
+}
+
 fn reduction(patch: &Patch) -> Option<Node> {
     match moved_axes(patch, 1).filter(|_| patch.node.int("keepdims", 1) == Some(1))?[..] {
         [1, 2] | [2, 1] if patch.node.is("ReduceMean") => {
@@ -120,14 +143,15 @@ fn reduction(patch: &Patch) -> Option<Node> {
     }
 }
 
-fn pool(patch: &Patch) -> Option<Node> {
+fn pool(patch: &Patch, is_for_cpu: bool) -> Option<Node> {
     let node = patch.node;
-    let is_plain = node.int("ceil_mode", 0)? == 0
+    let is_plain = (node.int("ceil_mode", 0)? == 0 || (is_for_cpu && node.is("MaxPool")))
         && node.array("dilations", [1; 2])? == [1; 2]
         && node.has("kernel_shape")
         && node.text("auto_pad", "NOTSET")? == "NOTSET";
     Node::ours("ChannelsLastPool", &[first_twin(patch).filter(|_| is_plain)?])
         .with_those_of(node, &["kernel_shape", "strides", "pads", "count_include_pad"])
+        .with_those_of(node, if is_for_cpu { &["ceil_mode"] } else { &[] })
         .with("averages", node.is("AveragePool"))
         .accepted()
 }
