@@ -1,7 +1,5 @@
 //! A layer's weight, which is packed for the CPU at the earliest moment that it is known.
 
-use std::ops::Deref;
-
 use super::{Attributes, Call, Constants, Device, Dim, Shapes, Tensor};
 use crate::cpu::Cpu;
 use crate::cpu::floats::Floats;
@@ -93,20 +91,20 @@ impl Weight {
         &'a self,
         call: &Call<'a, Cpu<'a>>,
         packer: &impl Pack,
-    ) -> Result<impl Deref<Target = [f32]> + 'a> {
+    ) -> Result<Floats<'a>> {
         let (cpu, len) = (&call.device, packer.packed_len(&call.device));
-        let packed = match (&self.kept, &self.plain_shape) {
-            (Some((kept, start)), _) => {
-                Floats::Borrowed(&kept.values()[*start..][..kept.shape()[0] - MAX_LANES])
+        match (&self.kept, &self.plain_shape) {
+            (Some((kept, start)), _) => Ok(Floats::Borrowed(&kept.values()[*start..][..len])),
+            (None, Some(_)) => {
+                let fits = call.input(self.input)?.shape() == [len];
+                ensure!(fits, "{} was not packed for this layer", call.describe(self.input));
+                call.floats(self.input)
             }
-            (None, Some(_)) => call.floats(self.input)?,
             (None, None) => {
                 let mut packed = cpu.scratch(&[len])?;
                 packer.pack(cpu, &call.floats(self.input)?, &mut packed)?;
-                Floats::Widened(packed)
+                Ok(Floats::Widened(packed))
             }
-        };
-        ensure!(packed.len() == len, "{} was not packed for this layer", call.describe(self.input));
-        Ok(packed)
+        }
     }
 }

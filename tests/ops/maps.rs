@@ -30,7 +30,9 @@ fn activations_hold_over_their_whole_range() {
     for name in ACTIVATIONS {
         let case = with_activation(Case::default(), name).input(HostTensor::new(&shape, &values));
         let expected = tabulate(shape, |[.., index]| activate(name, values[index].into()));
-        assert_outputs_on_cpu_only("CombineMaps", &case, &[expected], 5e-7);
+        let is_on_gpu = matches!(name, "none" | "clip" | "leaky");
+        let assert = if is_on_gpu { assert_outputs } else { assert_outputs_on_cpu_only };
+        assert("CombineMaps", &case, &[expected], 5e-7);
     }
 }
 
