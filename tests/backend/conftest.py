@@ -3,7 +3,7 @@ from numpy.testing import assert_allclose
 
 from harness import sessions
 from harness.gpu_stack import passes_server
-from harness.profiled import run_profiled
+from harness.profiled import HAS_WIDE_VECTORS, run_profiled
 from harness.repository import parameters
 
 
@@ -18,6 +18,25 @@ def ops_run(each_server, name):
         assert answer.keys() == expected.keys()
         for output, array in expected.items():
             assert_allclose(answer[output], array, rtol=1e-4, atol=1e-4, err_msg=output, strict=True)
+        return ops
+
+    return check
+
+
+@pytest.fixture
+def packed_ops(ops_run):
+    """`ops_run`, for a test that expects our layers. It leaves out the Transposes at their edges, unless asked.
+
+    A CPU on which they are not used skips the rest of that test.
+    """
+
+    def check(*arguments, edges=False, **options):
+        ops = ops_run(*arguments, **options)
+        if not HAS_WIDE_VECTORS:
+            assert ops["ChannelsLastConv"] + ops["Linear"] == 0
+            pytest.skip("the answer is right, but this CPU leaves such layers to ONNX Runtime")
+        if not edges:
+            del ops["MoveChannels"]
         return ops
 
     return check

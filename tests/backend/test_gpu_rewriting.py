@@ -20,10 +20,10 @@ from harness.gpu_stack import REAL_GPU, SimulatedServer, passes_server
 from harness.gpu_trace import ONE_GPU, measure
 from harness.networks import Network, unet
 from harness.profiled import run_profiled
+from harness.random_networks import NEAREST, WIDTH, random_network, squeeze_and_excite
 from harness.repository import parameters
 
 pytestmark = pytest.mark.gpu
-WIDTH = 8
 
 
 @pytest.fixture(scope="module")
@@ -111,11 +111,6 @@ def resized(scales=None, **attributes):
     return layers
 
 
-def squeeze_and_excite(net, y):
-    gate = net.conv(net.op("GlobalAveragePool", y), WIDTH, kernel=1)
-    return net.op("Mul", y, net.op("HardSigmoid", gate))
-
-
 def split_and_joined(net, y):
     net.nodes.append(onnx.helper.make_node("Split", [y], ["first", "second"], axis=1))
     net.channels["second"] = WIDTH // 2
@@ -127,7 +122,6 @@ def doubled_with_a_residual(net, y):
     return net.op("Relu", net.op("Add", net.up_conv(small, WIDTH), y))
 
 
-NEAREST = {"mode": "nearest", "coordinate_transformation_mode": "asymmetric", "nearest_mode": "floor"}
 WINDOW = {"kernel_shape": [3, 2], "pads": [2, 0, 1, 1], "strides": [2, 1]}
 FOLLOWED = {
     "nearest_sizes": resized(**NEAREST),
@@ -177,35 +171,6 @@ LEFT = {
 def test_other_layers_stay_with_onnx_runtime(ops_run, op):
     ops = ops_run(between_convs(LEFT[op]))
     assert (ops[op], ops["ChannelsLastConv"]) == (1, 2)
-
-
-def random_network(seed):
-    """Layers of one size, whose maps and weights have any number of readers."""
-    net, rng = Network(WIDTH), np.random.default_rng(seed)
-    weight = net.random(WIDTH, WIDTH, 3, 3, scale=0.1)
-    aliases = [weight, net.op("Identity", weight)]
-    maps = ["x"]
-
-    def earlier():
-        return maps[max(0, len(maps) - rng.geometric(0.5))]
-
-    layers = [
-        lambda y: net.conv(y, WIDTH, kernel=rng.choice([1, 3]).item(), group=rng.choice([1, 2, 8]).item()),
-        lambda y: net.op("Conv", y, aliases[rng.integers(2)], pads=[1] * 4),
-        lambda y: net.conv(net.op("Concat", y, earlier(), axis=1, channels=2 * WIDTH), WIDTH, kernel=1),
-        lambda y: net.op("Add", y, earlier()),
-        lambda y: net.op("Add", net.conv(y, WIDTH), earlier()),
-        lambda y: net.op("Mul", net.op("Sigmoid", earlier()), y),
-        lambda y: net.op("Mul", net.random(1, WIDTH, 1, 1), y, channels=WIDTH),
-        lambda y: net.op(rng.choice(["Relu", "LeakyRelu", "Identity", "Softsign"]).item(), y),
-        lambda y: net.op("Relu", net.batch_norm(y)),
-        lambda y: net.up_conv(net.pool(y), WIDTH),
-        lambda y: net.op("Resize", net.pool(y), "", "", net.op("Shape", earlier()), **NEAREST),
-        partial(squeeze_and_excite, net),
-    ]
-    for _ in range(14):
-        maps.append(layers[rng.integers(len(layers))](earlier()))
-    return net.model(sorted({maps[-1], *rng.choice(maps[1:], 2).tolist()}))
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RUSTOPS_TEST_SEEDS", 12))))

@@ -1,7 +1,5 @@
 """The passes on convolutions: each fires where it should, and no answer changes."""
 
-from pathlib import Path
-
 import numpy as np
 import onnx
 import pytest
@@ -10,27 +8,11 @@ from onnx import helper
 from harness import graphs, repository, sessions
 from harness.graphs import value
 from harness.networks import Network
-from harness.profiled import run_profiled
+from harness.profiled import HAS_WIDE_VECTORS, run_profiled
 from harness.repository import parameters
 
-FLAGS = set(Path("/proc/cpuinfo").read_text().split())
-# Convolutions are taken over only where our vectors are as wide as ORT's.
-HAS_WIDE_VECTORS = ({"avx512_vbmi2", "gfni"} if "avx512f" in FLAGS else {"avx2", "fma"}) <= FLAGS
+CONV = "ChannelsLastConv"
 WIDE = 32
-
-
-@pytest.fixture
-def packed_ops(ops_run):
-    """`ops_run`, for a test that expects our convolutions. A CPU without them skips the rest of that test."""
-
-    def check(*arguments, **options):
-        ops = ops_run(*arguments, **options)
-        if not HAS_WIDE_VECTORS:
-            assert ops["PackedConv"] + ops["PackedUpConv"] == 0
-            pytest.skip("the answer is right, but this CPU leaves convolutions to ONNX Runtime")
-        return ops
-
-    return check
 
 
 def image(channels=WIDE):
@@ -48,32 +30,25 @@ def scalar(net, number):
     return net.constant(np.array(number, np.float32))
 
 
-@pytest.mark.parametrize(
-    ("channels", "grouped", "taken"),
-    [(16, False, 0), (32, False, 2), (32, True, 0), (128, True, 1)],
-    ids=["narrow", "all", "mixed", "very_wide_only"],
-)
-def test_scopes(packed_ops, channels, grouped, taken):
+@pytest.mark.parametrize(("channels", "group", "taken"), [(3, 1, 0), (4, 1, 2), (32, 2, 2), (32, 32, 2)])
+def test_every_convolution_is_taken_unless_it_is_too_narrow(packed_ops, channels, group, taken):
     net = Network(channels)
-    y = net.conv(net.conv("x", channels), 8, kernel=1)
-    model = net.model([net.conv(y, 8, group=2) if grouped else y])
-    assert packed_ops(model, image(channels))["PackedConv"] == taken
-
-
-@pytest.mark.parametrize(("stride", "taken"), [(1, 0), (2, 2)])
-def test_winograd_must_have_enough_of_the_work(packed_ops, stride, taken):
-    model = after_conv(lambda net, y: net.conv(y, WIDE, kernel=5, stride=stride))
-    assert packed_ops(model, image())["PackedConv"] == taken
+    model = net.model([net.conv(net.conv("x", channels, group=group), channels, kernel=1)])
+    assert packed_ops(model, image(channels))[CONV] == taken
 
 
 @pytest.mark.parametrize(
     ("op", "kernel", "attributes", "taken"),
     [
-        ("Conv", (3, 3), {}, "PackedConv"),
-        ("Conv", (5, 2), {"strides": [2, 3], "pads": [0, 1, 2, 3], "dilations": [2, 1]}, "PackedConv"),
-        ("Conv", (3, 3), {"pads": [2, 0, 0, 1], "kernel_shape": [3, 3], "auto_pad": "NOTSET"}, "PackedConv"),
-        ("Conv", (3, 3), {"auto_pad": "SAME_UPPER"}, None),
-        ("ConvTranspose", (2, 2), {"strides": [2, 2]}, "PackedUpConv"),
+        ("Conv", (3, 3), {}, True),
+        ("Conv", (5, 2), {"strides": [2, 3], "pads": [0, 1, 2, 3], "dilations": [2, 1]}, True),
+        ("Conv", (3, 3), {"pads": [2, 0, 0, 1], "kernel_shape": [3, 3], "auto_pad": "NOTSET"}, True),
+        ("Conv", (3, 2), {"auto_pad": "SAME_UPPER"}, True),
+        ("Conv", (4, 3), {"auto_pad": "SAME_LOWER"}, True),
+        ("Conv", (3, 3), {"auto_pad": "VALID"}, True),
+        ("Conv", (3, 3), {"auto_pad": "SAME_UPPER", "strides": [2, 2]}, None),
+        ("ConvTranspose", (2, 2), {"strides": [2, 2]}, True),
+        ("ConvTranspose", (3, 4), {"strides": [3, 4]}, True),
         ("ConvTranspose", (2, 2), {}, None),
         ("ConvTranspose", (3, 3), {"strides": [2, 2]}, None),
         ("ConvTranspose", (2, 2), {"strides": [2, 2], "pads": [1, 0, 0, 0]}, None),
@@ -87,7 +62,7 @@ def test_adoption(packed_ops, op, kernel, attributes, taken):
     model = after_conv(lambda net, y: net.op(op, y, net.random(*shape, *kernel, scale=0.1), **attributes))
     ops = packed_ops(model, image())
     if taken:
-        assert ops[taken] >= 1 and ops.total() == 2
+        assert ops == {CONV: 2}
     else:
         assert ops[op] >= 1
 
@@ -105,6 +80,7 @@ FOLDED = {
     "clip": lambda net, y: net.op("Clip", y, scalar(net, -0.5), scalar(net, 1)),
     "clip_above": lambda net, y: net.op("Clip", y, "", scalar(net, 1)),
     "crossed_clip": lambda net, y: net.op("Clip", y, scalar(net, 1), scalar(net, -1)),
+    "residual_after_relu": lambda net, y: net.op("Add", net.op("Relu", y), "x"),
     "all": lambda net, y: net.op(
         "Relu", net.op("Add", net.op("Mul", net.batch_norm(y), scalar(net, 2)), "x")
     ),
@@ -114,7 +90,7 @@ FOLDED = {
 @pytest.mark.parametrize("tail", FOLDED)
 def test_folding(packed_ops, tail):
     ops = packed_ops(after_conv(FOLDED[tail]), image())
-    assert ops == {"PackedConv": 1}
+    assert ops == {CONV: 1}
 
 
 def test_folding_into_an_up_convolution(packed_ops):
@@ -122,7 +98,7 @@ def test_folding_into_an_up_convolution(packed_ops):
         return net.op("Relu", net.op("Add", net.batch_norm(net.up_conv(y, 5)), net.up_conv("x", 5)))
 
     ops = packed_ops(after_conv(tail), image())
-    assert ops == {"PackedConv": 1, "PackedUpConv": 2}
+    assert ops == {CONV: 3}
 
 
 @pytest.mark.parametrize("smaller", ["residual", "convolution"])
@@ -134,7 +110,7 @@ def test_a_residual_that_broadcasts(packed_ops, smaller):
         return [y, net.op("Relu", net.op("Add", net.conv(pooled, 1), "x"))]
 
     ops = packed_ops(after_conv(tail), image())
-    assert (ops["PackedConv"], ops["Add"] + ops["Relu"]) == (1 if smaller == "residual" else 2, 0)
+    assert (ops[CONV], ops["Add"] + ops["Relu"]) == (1 if smaller == "residual" else 2, 0)
 
 
 def in_branch(net, y):
@@ -163,16 +139,15 @@ def in_loop(net, y):
 )
 def test_a_value_that_others_see_is_kept(packed_ops, tail, expose):
     model = after_conv(lambda net, y: [FOLDED[tail](net, y), expose(net, y)])
-    assert packed_ops(model, image())["PackedConv"] == 1
+    assert packed_ops(model, image())[CONV] == 1
 
 
 NEAR_MISSES = {
     "scale_by_column": ("Mul", lambda net, y: net.op("Mul", y, net.random(18))),
     "bias_by_image": ("Add", lambda net, y: net.op("Add", y, net.random(2, 1, 1, 1))),
-    "doubled": ("Add", lambda net, y: net.op("Add", y, y)),
+    "doubled": ("CombineMaps", lambda net, y: net.op("Add", y, y)),
     "residual_of_lower_rank": ("Add", lambda net, y: net.op("Add", y, net.op("ReduceMax", "x", keepdims=0))),
     "varying_clip": ("Clip", lambda net, y: net.op("Clip", y, net.op("ReduceMean", "x", keepdims=0))),
-    "residual_after_relu": ("Add", lambda net, y: net.op("Add", net.op("Relu", y), "x")),
     "scale_after_residual": ("Mul", lambda net, y: net.op("Mul", net.op("Add", y, "x"), scalar(net, 2))),
     "second_activation": ("Relu", lambda net, y: net.op("Relu", net.op("LeakyRelu", y, alpha=-1.0))),
 }
@@ -182,7 +157,7 @@ NEAR_MISSES = {
 def test_near_misses_are_left_alone(packed_ops, case):
     op, tail = NEAR_MISSES[case]
     ops = packed_ops(after_conv(tail), image())
-    assert (ops["PackedConv"], ops[op]) == (1, 1)
+    assert (ops[CONV], ops[op]) == (1, 1)
 
 
 def test_a_shared_weight_is_folded_for_each_reader(packed_ops):
@@ -191,7 +166,7 @@ def test_a_shared_weight_is_folded_for_each_reader(packed_ops):
         transposed = net.op("ConvTranspose", "x", net.nodes[0].input[1])
         return [net.batch_norm(y), net.batch_norm(twin), transposed]
 
-    assert packed_ops(after_conv(tail), image())["PackedConv"] == 2
+    assert packed_ops(after_conv(tail), image())[CONV] == 2
 
 
 @pytest.mark.parametrize("index", range(8))
@@ -210,14 +185,14 @@ def test_an_initializer_can_still_be_overridden(packed_ops, index):
     override = {tensor.name: onnx.numpy_helper.to_array(tensor) * np.float32(0.5)}
     config = repository.port("input", "x", "FP32", [-1, WIDE, -1, -1])
     config += repository.port("input", tensor.name, "FP32", list(tensor.dims), "optional: true")
-    assert packed_ops(model, image() | override, config=config)["PackedConv"] == (1 if index else 0)
+    assert packed_ops(model, image() | override, config=config)[CONV] == (1 if index else 0)
 
 
 def test_old_files_list_their_constants_as_inputs(packed_ops):
     model = after_conv(lambda net, y: net.op("Clip", net.batch_norm(y), min=0.0, max=1.0))
     model.ir_version, model.opset_import[0].version = 3, 9
     model.graph.input.extend(value(tensor.name, tensor.dims) for tensor in model.graph.initializer)
-    assert packed_ops(model, image()) == {"PackedConv": 1}
+    assert packed_ops(model, image()) == {CONV: 1}
 
 
 @pytest.mark.skipif(not HAS_WIDE_VECTORS, reason="this CPU leaves convolutions to ONNX Runtime")
@@ -228,7 +203,7 @@ def test_external_weights(each_server, name):
     onnx.save(model, version / "model.onnx", save_as_external_data=True, size_threshold=0)
     answer, ops = run_profiled(each_server, name, None, image())
     np.testing.assert_allclose(*answer.values(), expected, atol=1e-4)
-    assert ops == {"PackedConv": 1, "MatMul": 1}
+    assert ops == {CONV: 1, "Linear": 1, "MoveChannels": 2}
 
 
 @pytest.mark.parametrize(
@@ -236,7 +211,7 @@ def test_external_weights(each_server, name):
 )
 def test_turning_it_off(ops_run, config):
     ops = ops_run(after_conv(FOLDED["relu"]), image(), config=config)
-    assert (ops["Conv"] + ops["FusedConv"], ops["PackedConv"]) == (1, 0)
+    assert (ops["Conv"] + ops["FusedConv"], ops[CONV]) == (1, 0)
 
 
 def dcn_block(cut, exported, exposes=False):
@@ -324,20 +299,7 @@ def test_attention_weights(ops_run, outputs):
     assert ops_run(exported, {"x": image()["x"][:, 0, :5, :4].copy()}, standard) == {op: 1}
 
 
-@pytest.mark.parametrize("op", ["PackedConv", "PackedUpConv", "FusedDeformConv"])
+@pytest.mark.parametrize("op", [CONV, "Linear", "FusedDeformConv"])
 def test_a_file_with_a_private_op_is_refused(load_error, op):
     model = after_conv(lambda net, y: net.op(op, y, *net.nodes[0].input[1:], domain="rustops"))
     assert f"is a {op}, which rustops writes for itself" in load_error(model)
-
-
-@pytest.mark.parametrize(
-    ("axes", "taken"),
-    [([1], 1), ([-3], 1), ([2], 0), ([1, 2], 0)],
-    ids=["channels", "from_end", "rows", "both"],
-)
-def test_a_mean_over_channels(packed_ops, axes, taken):
-    def attention(net, y):
-        gate = net.op("Sigmoid", net.conv("x", 1, kernel=1))
-        return net.op("ReduceMean", net.op("Add", gate, y), axes=axes)
-
-    assert packed_ops(after_conv(attention), image())["ReduceMean"] == 1 - taken

@@ -107,11 +107,14 @@ fn a_packed_weight_replaces_the_original() {
     let mut model = model(vec![node("Conv", &["x", "weight"], "y")]);
     // Only some CPUs take convolutions over.
     let is_taken = has_vectors_as_wide_as_orts();
-    assert_eq!(optimize(&mut model, Target::Cpu, false).keeps_layout, is_taken);
-    assert_eq!(ops(&model), [if is_taken { "PackedConv" } else { "Conv" }]);
+    optimize(&mut model, Target::Cpu, false);
+    assert_eq!(
+        ops(&model),
+        if is_taken { &["MoveChannels", "ChannelsLastConv", "MoveChannels"][..] } else { &["Conv"] }
+    );
     let constants: Vec<_> = model.graph.initializer.iter().map(|tensor| tensor.name()).collect();
     assert_eq!(constants.contains(&"weight"), !is_taken);
-    assert_eq!(constants.len(), model.graph.node[0].input.len() - 1);
+    assert_eq!(constants.len(), if is_taken { 2 } else { 1 });
 }
 
 #[test]

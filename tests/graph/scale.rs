@@ -42,7 +42,7 @@ fn load(link: Link, links: usize) -> Model {
 #[test]
 fn a_shared_weight_stays_shared() {
     let model = load(|from, to| vec![op("Conv", &[from, "weight"], to)], 100);
-    assert_eq!(model.graph.node.iter().map(|node| &node.input[1]).collect::<HashSet<_>>().len(), 1);
+    assert_eq!(model.graph.node.iter().filter_map(|node| node.input.get(1)).collect::<HashSet<_>>().len(), 1);
 }
 
 #[test]

@@ -13,6 +13,10 @@ from harness.graphs import Tensors
 from harness.repository import parameters
 from harness.server import Server
 
+FLAGS = set(Path("/proc/cpuinfo").read_text().split())
+# Convolutions and matrix products are taken over only where our vectors are as wide as ORT's.
+HAS_WIDE_VECTORS = ({"avx512_vbmi2", "gfni"} if "avx512f" in FLAGS else {"avx2", "fma"}) <= FLAGS
+
 
 @contextmanager
 def profiling(

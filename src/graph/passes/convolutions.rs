@@ -57,7 +57,10 @@ pub fn adopt(patch: &Patch, context: &Context) -> Option<()> {
     let is_sound = |bias| {
         patch.constant(bias).is_some_and(|own| own.shape() == Some([outputs]) && own.dtype() == Some(dtype))
     };
-    patch.require(node.input(2).is_none_or(is_sound), "its bias is not a constant")?;
+    patch.require(
+        context.target == Target::Cpu || node.input(2).is_none_or(is_sound),
+        "its bias is not a constant",
+    )?;
     if node.input(2).is_none() {
         patch.spend(outputs)?;
         ours.inputs.push(patch.tensor(&HostTensor::filled(dtype, &[outputs], 0)));

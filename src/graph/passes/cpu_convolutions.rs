@@ -41,11 +41,10 @@ pub fn settle(patch: &Patch) -> Option<()> {
     }
     if let Some(residual) = node.input(3) {
         let residual = make_twin(patch, residual)?;
-        // A slice of one channel would have to broadcast.
-        let is_whole = |part: &Part| patch[node.outputs[0]].size(1) == Some(part.count) && part.count > 1;
-        let outputs = patch.constant(bias)?.len() as i64;
+        // The op reads as many channels of a slice as it gives.
+        let outputs = patch.constant(stored)?.dims()[usize::from(node.is_ours(UP_CONV))];
         match parts_of(patch, residual).as_deref() {
-            Some([part]) if is_whole(part) && part.count == outputs => {
+            Some([part]) if part.count == outputs && outputs > 1 => {
                 moved.inputs.push(part.map);
                 moved = moved.with("residual_start", part.start);
             }

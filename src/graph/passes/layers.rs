@@ -13,7 +13,9 @@ use crate::tensor::{DType, HostTensor};
 pub fn follow(patch: &Patch, is_for_cpu: bool) -> Option<()> {
     let node = patch.node;
     node.inputs.iter().find_map(|&input| twin(patch, input))?;
-    let gives_maps = node.outputs.iter().all(|&output| patch[output].is_f32_or_f16());
+    let gives_maps = node.outputs.iter().all(|&output| {
+        patch[output].dtype == Some(DType::F32) || (!is_for_cpu && patch[output].is_f32_or_f16())
+    });
     if is_for_cpu && gives_maps && node.is_among("Split Slice") && slices::cut(patch).is_some() {
         return Some(());
     }

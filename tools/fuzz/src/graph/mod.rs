@@ -49,8 +49,8 @@ fn prepare(original: &Model, target: Target, has_tf32: bool) -> rustops::Result<
     rows.batching_obstacle().or(rows.stacking_obstacle(|_| true));
     let settings = Settings { has_tf32, release: 19, lacks_kernel: &|_, _, _| true, ..Settings::new(target) };
     let prepared = graph::prepare(original.clone().into(), &settings)?;
-    let is_for_cpu = |node: &graph::Node| node.is_ours("PackedConv") || node.is_ours("PackedUpConv");
-    assert!(target == Target::Cpu || !prepared.graph.all_nodes().any(is_for_cpu));
+    let is_unsettled = |node: &graph::Node| node.domain == graph::DOMAIN && node.op.starts_with("Adopted");
+    assert!(!prepared.graph.all_nodes().any(is_unsettled));
     graph::has_static_output_shapes(&prepared.graph);
     let mut model = prepared.graph.write();
 
