@@ -3,11 +3,11 @@
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, f32x4};
+use fearless_simd::{Level, dispatch, f32x4, f32x16};
 
 use super::math::{clamp, gate, gelu};
 use super::rows::{Rows, RowsMut};
-use super::simd::{MAX_LANES, load, load_partial, store, store_partial};
+use super::simd::{MAX_LANES, copy, load, load_partial, store, store_partial};
 
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub enum Curve {
@@ -67,7 +67,7 @@ impl Activation {
         }
         match self.curve {
             None => {}
-            Some(Curve::Sigmoid) => update!(x => gate(simd, S::f32s::splat(simd, 1.0), x)),
+            Some(Curve::Sigmoid) => update!(x => gate(simd, f32x16::splat(simd, 1.0), x)),
             Some(Curve::Silu) => update!(x => gate(simd, x, x)),
             Some(Curve::Gelu) => update!(x => gelu(simd, x)),
             Some(Curve::TanhGelu) => update!(x => gate(simd, x, x * (x * x).mul_add(CUBIC, LINEAR))),
@@ -142,16 +142,22 @@ impl Activation {
     }
 }
 
+/// Each step of a curve waits for the one before, so several of the processor's vectors go through it together.
 #[inline(always)]
-fn update<S: Simd>(simd: S, values: &mut RowsMut, change: impl Fn(S::f32s) -> S::f32s) {
+fn update<S: Simd>(simd: S, values: &mut RowsMut, change: impl Fn(f32x16<S>) -> f32x16<S>) {
+    let mut values = values.as_few_rows();
     for row in 0..values.shape()[0] {
-        let mut vectors = values.row(row).chunks_exact_mut(S::f32s::LEN);
-        for vector in &mut vectors {
-            store::<S>(change(load(simd, vector)), vector);
+        let (vectors, rest) = values.row(row).as_chunks_mut();
+        for vector in vectors {
+            change(f32x16::load_array_ref(simd, vector)).store_array(vector);
         }
-        let rest = vectors.into_remainder();
         if !rest.is_empty() {
-            store_partial::<S>(change(load_partial(simd, rest)), rest);
+            let mut padded = [0.0; MAX_LANES];
+            for start in (0..rest.len()).step_by(S::f32s::LEN) {
+                store::<S>(load_partial(simd, &rest[start..]), &mut padded[start..]);
+            }
+            change(f32x16::load_array(simd, padded)).store_array(&mut padded);
+            copy(simd, &padded[..rest.len()], rest);
         }
     }
 }
@@ -220,21 +226,26 @@ impl<'a> Epilogue<'a> {
             }
             return self.store_ragged(simd.level(), &spilled[..rows], column, output);
         }
-        let (addends, bounds) = self.linear_part(ROWS);
-        for addend in [addends[0], addends[1]] {
-            let Some(addend) = addend else { continue };
-            let addend = addend.rows(0..ROWS).columns(column..column + lanes);
-            for (row, sum) in sums.iter_mut().enumerate() {
-                *sum += load(simd, addend.row(row));
-            }
-        }
-        if let Some(bounds) = bounds {
+        if let Some(bias) = self.bias {
+            let bias = load(simd, &bias[column..]);
             for sum in &mut sums {
-                *sum = clamp(simd, *sum, bounds);
+                *sum += bias;
             }
         }
+        if let (Some(residual), false) = (&self.residual, self.adds_last) {
+            let residual = residual.rows(0..ROWS).columns(column..column + lanes);
+            for (row, sum) in sums.iter_mut().enumerate() {
+                *sum += load(simd, residual.row(row));
+            }
+        }
+        if self.activation.only_clamps() {
+            for sum in &mut sums {
+                *sum = clamp(simd, *sum, [self.activation.low, self.activation.high]);
+            }
+        }
+        let mut output = output.part(0..ROWS, column..column + lanes);
         for (row, &sum) in sums.iter().enumerate() {
-            store::<S>(sum, &mut output.row(row)[column..]);
+            store::<S>(sum, output.row(row));
         }
     }
 

@@ -37,26 +37,30 @@ pub fn sigmoid<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
     S::f32s::splat(simd, 1.0) / (exp(simd, -x) + 1.0)
 }
 
-/// A selection, unlike `min` and `max`, keeps NaN on every instruction set.
+/// NaN passes through: x86 gives the second operand if either is NaN, and Arm gives NaN.
 #[inline(always)]
-pub fn clamp<S: Simd>(simd: S, x: S::f32s, [low, high]: [f32; 2]) -> S::f32s {
+pub fn clamp<S: Simd, V: SimdFloat<S, Element = f32>>(simd: S, x: V, [low, high]: [f32; 2]) -> V {
     at_most(simd, at_least(simd, x, low), high)
 }
 
 #[inline(always)]
-fn at_least<S: Simd>(simd: S, x: S::f32s, low: f32) -> S::f32s {
-    x.simd_lt(low).select(S::f32s::splat(simd, low), x)
+fn at_least<S: Simd, V: SimdFloat<S, Element = f32>>(simd: S, x: V, low: f32) -> V {
+    V::splat(simd, low).max(x)
 }
 
 #[inline(always)]
-fn at_most<S: Simd>(simd: S, x: S::f32s, high: f32) -> S::f32s {
-    x.simd_gt(high).select(S::f32s::splat(simd, high), x)
+fn at_most<S: Simd, V: SimdFloat<S, Element = f32>>(simd: S, x: V, high: f32) -> V {
+    V::splat(simd, high).min(x)
 }
 
 /// From the highest power down.
 #[inline(always)]
-fn polynomial<S: Simd, const TERMS: usize>(simd: S, x: S::f32s, coefficients: [f32; TERMS]) -> S::f32s {
-    let mut sum = S::f32s::splat(simd, coefficients[0]);
+fn polynomial<S: Simd, V: SimdFloat<S, Element = f32>, const TERMS: usize>(
+    simd: S,
+    x: V,
+    coefficients: [f32; TERMS],
+) -> V {
+    let mut sum = V::splat(simd, coefficients[0]);
     for &coefficient in &coefficients[1..] {
         sum = sum.mul_add(x, coefficient);
     }
@@ -65,25 +69,25 @@ fn polynomial<S: Simd, const TERMS: usize>(simd: S, x: S::f32s, coefficients: [f
 
 /// 2 to an `x` from -126 to 128, with a relative error under 3e-7. It overflows from 127.5 on.
 #[inline(always)]
-pub fn exp2<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+pub fn exp2<S: Simd, V: SimdFloat<S, Element = f32>>(simd: S, x: V) -> V {
     /// Adding 1.5 * 2^23 rounds to a whole number n. The 127 leaves the exponent of 2^n in the low bits.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
     /// A minimax fit from -0.5 to 0.5.
     const FIT: [f32; 6] = [0.001_326_469_3, 0.009_671_523, 0.055_507_34, 0.240_222_42, 0.693_147, 1.0];
     let rounded = x + ROUNDER;
-    let power = S::f32s::from_bits(rounded.to_bits() << (f32::MANTISSA_DIGITS - 1));
+    let power = V::from_bits(rounded.to_bits() << (f32::MANTISSA_DIGITS - 1));
     polynomial(simd, x - (rounded - ROUNDER), FIT) * power
 }
 
 /// `scale * sigmoid(x)`, which is quicker than [`sigmoid`], and as close except in its far tail.
 #[inline(always)]
-pub fn gate<S: Simd>(simd: S, scale: S::f32s, x: S::f32s) -> S::f32s {
+pub fn gate<S: Simd, V: SimdFloat<S, Element = f32>>(simd: S, scale: V, x: V) -> V {
     scale / (exp2(simd, clamp(simd, x * -std::f32::consts::LOG2_E, [-126.0, 128.0])) + 1.0)
 }
 
 /// `x` times the normal distribution's share below it, within 3e-7 and rounding.
 #[inline(always)]
-pub fn gelu<S: Simd>(simd: S, x: S::f32s) -> S::f32s {
+pub fn gelu<S: Simd, V: SimdFloat<S, Element = f32>>(simd: S, x: V) -> V {
     /// A minimax fit to the base-2 logarithm of the distribution's tail, weighted by what the tail adds.
     const TAIL: [f32; 7] =
         [2.798_389_3e-5, -7.229_082e-4, 0.007_922_419, -0.053_156_212, -0.458_970_98, -1.151_133_8, -1.0];

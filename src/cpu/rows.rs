@@ -149,6 +149,17 @@ impl<'a> RowsMut<'a> {
         RowsMut::of(self.view.columns(columns))
     }
 
+    /// The same values, as one row if no gaps lie between them.
+    #[inline(always)]
+    pub fn as_few_rows(&mut self) -> RowsMut<'_> {
+        let len = self.view.shape[0] * self.view.stride;
+        RowsMut::of(if self.view.is_dense() {
+            Rows { shape: [1, len], stride: len, ..self.view }
+        } else {
+            self.view
+        })
+    }
+
     #[inline(always)]
     pub fn row(&mut self, index: usize) -> &mut [f32] {
         assert!(index < self.view.shape[0]);

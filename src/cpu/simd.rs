@@ -121,32 +121,18 @@ pub fn covering<S: Simd>(len: usize) -> impl Iterator<Item = usize> {
 /// # Safety
 /// A vector's worth of values lies at `address`.
 #[inline(always)]
-pub unsafe fn read<S: Simd>(simd: S, address: *const f32) -> S::f32s {
-    // SAFETY: as the caller promises.
-    load(simd, unsafe { std::slice::from_raw_parts(address, S::f32s::LEN) })
+pub unsafe fn read<S: Simd>(_: S, address: *const f32) -> S::f32s {
+    const { assert!(size_of::<S::f32s>() == S::f32s::LEN * size_of::<f32>()) };
+    // SAFETY: as the caller promises. A vector is its lanes and a token of no size, which the argument attests.
+    unsafe { address.cast::<S::f32s>().read_unaligned() }
 }
 
 /// # Safety
 /// There is room for a vector at `address`, which nothing else uses.
 #[inline(always)]
 pub unsafe fn write<S: Simd>(vector: S::f32s, address: *mut f32) {
-    // SAFETY: as the caller promises.
-    store::<S>(vector, unsafe { std::slice::from_raw_parts_mut(address, S::f32s::LEN) });
-}
-
-/// Gives each lane the value of the lane that `sources` names for it.
-#[inline(always)]
-pub fn permute<S: Simd>(simd: S, values: S::f32s, sources: S::u32s) -> S::f32s {
-    #[cfg(target_arch = "x86_64")]
-    if let Level::Avx2(_) = simd.level() {
-        // SAFETY: the level has that instruction, and vectors of that size.
-        return unsafe {
-            let (values, sources) = (transmute_copy(&values), transmute_copy(&sources));
-            transmute_copy(&x86::_mm256_permutevar8x32_ps(values, sources))
-        };
-    }
-    let bytes = sources * S::u32s::splat(simd, 0x0404_0404) + 0x0302_0100;
-    values.bitcast::<S::u8s>().swizzle_dyn(bytes.bitcast::<S::u8s>()).bitcast()
+    // SAFETY: as in `read`.
+    unsafe { address.cast::<S::f32s>().write_unaligned(vector) }
 }
 
 /// Copies a short run, for which calling `memcpy` would take longer.
@@ -188,24 +174,19 @@ pub fn zero_square<S: Simd>(simd: S) -> Square<S> {
     [S::f32s::splat(simd, 0.0); MAX_LANES]
 }
 
-/// A loop over the lanes that is certain to be unrolled, so that a square it indexes can stay in registers.
+/// A loop of a constant `count`, up to 20, that is certain to be unrolled, so that what it indexes can stay in registers.
 #[inline(always)]
-pub fn for_each_lane<S: Simd>(mut body: impl FnMut(usize)) {
-    #[inline(always)]
-    fn four(first: usize, body: &mut impl FnMut(usize)) {
-        body(first);
-        body(first + 1);
-        body(first + 2);
-        body(first + 3);
+pub fn unrolled(count: usize, mut body: impl FnMut(usize)) {
+    macro_rules! turns {
+        ($($index:literal)*) => { $(if $index < count { body($index) })* };
     }
-    four(0, &mut body);
-    if S::f32s::LEN >= 8 {
-        four(4, &mut body);
-    }
-    if S::f32s::LEN >= 16 {
-        four(8, &mut body);
-        four(12, &mut body);
-    }
+    assert!(count <= 20);
+    turns!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19);
+}
+
+#[inline(always)]
+pub fn for_each_lane<S: Simd>(body: impl FnMut(usize)) {
+    unrolled(S::f32s::LEN, body);
 }
 
 #[inline(always)]

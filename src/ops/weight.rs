@@ -87,11 +87,7 @@ impl Weight {
     }
 
     /// `packer` is the one for [`shape`](Self::shape).
-    pub fn packed<'a>(
-        &'a self,
-        call: &Call<'a, Cpu<'a>>,
-        packer: &impl Pack,
-    ) -> Result<Floats<'a>> {
+    pub fn packed<'a>(&'a self, call: &Call<'a, Cpu<'a>>, packer: &impl Pack) -> Result<Floats<'a>> {
         let (cpu, len) = (&call.device, packer.packed_len(&call.device));
         match (&self.kept, &self.plain_shape) {
             (Some((kept, start)), _) => Ok(Floats::Borrowed(&kept.values()[*start..][..len])),

@@ -200,10 +200,10 @@ fn depthwise_and_narrow_groups_match_the_formula() {
 #[test]
 fn deep_tiny_and_empty_layers_match_the_formula() {
     for layer in [
-        Layer { pixels: [2, 5, 5], inputs: 1201, outputs: 21, ..POINTWISE },
+        Layer { pixels: [2, 5, 5], inputs: 1201, outputs: 29, ..POINTWISE },
         Layer { pixels: [1, 8, 8], inputs: 301, outputs: 70, ..SAME },
         Layer { pixels: [1, 40, 41], inputs: 16, outputs: 16, ..SAME },
-        Layer { pixels: [1, 6, 6], inputs: 140, strides: [2, 2], ..SAME },
+        Layer { pixels: [1, 6, 6], inputs: 140, outputs: 24, strides: [2, 2], ..SAME },
         Layer { pixels: [1, 1, 1], inputs: 140, ..SAME },
         Layer { pixels: [70, 1, 1], ..POINTWISE },
         Layer { pixels: [1, 20, 90], inputs: 3, kernel: [7, 7], strides: [2, 2], pads: [3; 4], ..SAME },
@@ -219,8 +219,11 @@ fn a_weight_that_the_graph_holds_packed_gives_the_same_bits() {
     let (op, rng) = (declaration(OP), &mut Rng::with_seed(0));
     let run = |case: &Case| case.run_cpu(op, &*case.build(op).unwrap(), Cpu::new(&SerialHost));
     for precision in ["exact", "fast"] {
-        let plain = POINTWISE.case(rng).0.attribute("precision", text(precision));
-        let marked = plain.clone().ints("weight_shape", &[6, 1, 1, 4]);
+        let plain = Layer { inputs: 50, outputs: 30, ..POINTWISE }
+            .case(rng)
+            .0
+            .attribute("precision", text(precision));
+        let marked = plain.clone().ints("weight_shape", &[30, 1, 1, 50]);
         assert!(run(&marked).unwrap_err().message.contains("was not packed"));
         assert_eq!(run(&marked.packed(op).unwrap()).unwrap(), run(&plain).unwrap());
     }

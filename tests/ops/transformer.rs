@@ -49,6 +49,8 @@ fn in_int16_no_row_overflows_or_disturbs_another() {
     let columns =
         [noise(1.0), vec![1.0; DEPTH], vec![-1.0; DEPTH], with(vec![0.0; DEPTH], 3.0), vec![0.0; DEPTH]];
     let mut rows = columns.to_vec();
+    // A narrow layer would stay in f32.
+    let columns = [&columns[..]; 5].concat();
     rows.extend([1e-33, 1e-20, 1e20, 1e33].map(&mut noise));
     for value in [f32::NAN, f32::INFINITY, f32::NEG_INFINITY, 1e9] {
         rows.extend([with(noise(1.0), value), noise(1.0)]);
@@ -57,7 +59,7 @@ fn in_int16_no_row_overflows_or_disturbs_another() {
         .attribute("precision", text("fast"))
         .input(HostTensor::new(&[rows.len(), DEPTH], &rows.concat()))
         .input(HostTensor::new(&[columns.len(), DEPTH], &columns.concat()))
-        .input(HostTensor::new(&[columns.len()], &[0f32; 5]));
+        .input(HostTensor::new(&[columns.len()], &[0f32; 25]));
     let (rows, columns) = (input(&case, 0).values, input(&case, 1).values);
     for (target, outputs) in run_everywhere("Linear", &case) {
         let pairs = rows.chunks(DEPTH).flat_map(|row| columns.chunks(DEPTH).map(move |column| (row, column)));

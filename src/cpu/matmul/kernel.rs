@@ -6,7 +6,7 @@
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
-use super::Precision;
+use super::{Ahead, Precision};
 use crate::cpu::math::clamp;
 use crate::cpu::rows::{Rows, RowsMut};
 use crate::cpu::simd::{
@@ -28,22 +28,6 @@ const fn panel_vectors(lanes: usize) -> usize {
     if lanes == 16 || cfg!(target_arch = "aarch64") { MOST_VECTORS } else { 2 }
 }
 
-/// Memory that is needed next. It is fetched, evenly, while the arithmetic keeps the core busy.
-#[derive(Clone, Copy)]
-pub struct Ahead {
-    address: usize,
-    bytes: usize,
-}
-
-impl Ahead {
-    pub const NOTHING: Self = Self { address: 0, bytes: 0 };
-
-    /// Any range is harmless.
-    pub fn new(start: *const f32, len: usize) -> Self {
-        Self { address: start.addr(), bytes: len * size_of::<f32>() }
-    }
-}
-
 /// `output = clamp(left x panel + output + addends)`, where the terms after the first are optional.
 pub struct Product<'a> {
     pub precision: Precision,
@@ -54,12 +38,12 @@ pub struct Product<'a> {
     pub accumulates: bool,
     pub addends: [Option<Rows<'a>>; 2],
     pub bounds: Option<[f32; 2]>,
-    pub ahead: [Ahead; 2],
+    pub ahead: [Ahead; 3],
 }
 
 impl<'a> Product<'a> {
     pub fn plain(left: Rows<'a>, panel: &'a [f32]) -> Self {
-        let (precision, ahead) = (Precision::Exact, [Ahead::NOTHING; 2]);
+        let (precision, ahead) = (Precision::Exact, [Ahead::NOTHING; 3]);
         Self { precision, left, panel, accumulates: false, addends: [None; 2], bounds: None, ahead }
     }
 
@@ -88,7 +72,7 @@ fn by_width<S: Simd, const PAIRS: bool>(simd: S, product: &Product, output: &mut
 struct Progress {
     row: usize,
     /// Addresses, and how far each moves in a turn of the unrolled loop.
-    ahead: [(usize, usize); 2],
+    ahead: [(usize, usize); 3],
 }
 
 #[inline(always)]
@@ -113,7 +97,10 @@ fn by_height<S: Simd, const VECTORS: usize, const PAIRS: bool>(
         0 => (product.panel.as_ptr().addr(), 0),
         _ => (address, bytes.div_ceil(turns).min(128)),
     };
-    let progress = &mut Progress { row: 0, ahead: [pace(product.ahead[0]), pace(product.ahead[1])] };
+    let progress = &mut Progress {
+        row: 0,
+        ahead: [pace(product.ahead[0]), pace(product.ahead[1]), pace(product.ahead[2])],
+    };
     for (height, count) in [(height + 1, taller), (height, tiles - taller)] {
         let multiply = match height {
             _ if count == 0 => continue,
@@ -302,16 +289,16 @@ unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
         }
         return finish_ragged(simd, &spilled, product, output, first);
     }
-    let place = |rows: Rows, row: usize, vector: usize| {
-        rows.start().wrapping_add((first + row) * rows.stride() + vector * lanes)
-    };
-    for addend in [product.accumulates.then_some(target), product.addends[0], product.addends[1]] {
-        let Some(addend) = addend else { continue };
-        for (row, sums) in sums.iter_mut().enumerate() {
-            for (vector, sum) in sums.iter_mut().enumerate() {
-                // SAFETY: each addend has the output's shape, which holds the tile.
-                *sum += unsafe { read(simd, place(addend, row, vector)) };
-            }
+    // SAFETY: each addend has the output's shape, which holds the tile.
+    unsafe {
+        if product.accumulates {
+            add(simd, &mut sums, target, first);
+        }
+        if let Some(addend) = product.addends[0] {
+            add(simd, &mut sums, addend, first);
+        }
+        if let Some(addend) = product.addends[1] {
+            add(simd, &mut sums, addend, first);
         }
     }
     if let Some(bounds) = product.bounds {
@@ -324,7 +311,29 @@ unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
     for (row, sums) in sums.iter().enumerate() {
         for (vector, &sum) in sums.iter().enumerate() {
             // SAFETY: the output holds the tile, and is borrowed mutably.
-            unsafe { write::<S>(sum, place(target, row, vector).cast_mut()) };
+            unsafe {
+                write::<S>(
+                    sum,
+                    target.start().add((first + row) * target.stride() + vector * lanes).cast_mut(),
+                )
+            };
+        }
+    }
+}
+
+#[inline(always)]
+unsafe fn add<S: Simd, const ROWS: usize, const VECTORS: usize>(
+    simd: S,
+    sums: &mut Tile<S, ROWS, VECTORS>,
+    addend: Rows,
+    first: usize,
+) {
+    for (row, sums) in sums.iter_mut().enumerate() {
+        for (vector, sum) in sums.iter_mut().enumerate() {
+            // SAFETY: the addend holds the tile, as the caller promises.
+            *sum += unsafe {
+                read(simd, addend.start().add((first + row) * addend.stride() + vector * S::f32s::LEN))
+            };
         }
     }
 }
@@ -344,10 +353,10 @@ fn finish_ragged<S: Simd>(
             for (row, sums) in (first..).zip(sums) {
                 for column in (0..output.shape()[1]).step_by(S::f32s::LEN) {
                     let mut sum = load(simd, &sums[column..]);
-                    for addend in
-                        [product.accumulates.then_some(output.view()), product.addends[0], product.addends[1]]
-                    {
-                        let Some(addend) = addend else { continue };
+                    if product.accumulates {
+                        sum += load_partial(simd, &output.row(row)[column..]);
+                    }
+                    for addend in product.addends.iter().flatten() {
                         sum += load_partial(simd, &addend.row(row)[column..]);
                     }
                     if let Some(bounds) = product.bounds {

@@ -1,6 +1,7 @@
 //! The matrix product behind convolutions, linear layers and attention: rows of pixels or tokens, times packed
 //! weights, with an epilogue. Vectors run along the weights' columns, so results have their channels last.
 
+mod ahead;
 mod kernel;
 mod packed;
 mod quantize;
@@ -8,8 +9,8 @@ mod tasks;
 
 use std::ops::Range;
 
-use fearless_simd::dispatch;
-pub use kernel::{Ahead, Product, TILE_ROWS};
+pub use ahead::Ahead;
+pub use kernel::{Product, TILE_ROWS};
 use packed::Block;
 pub use packed::{Packed, Packing};
 use quantize::{Side, quantize};
@@ -41,7 +42,10 @@ pub enum Left<'a> {
 }
 
 /// Rows that are filled together before they are quantised, while they are in the L1 cache.
-const STAGED_ROWS: usize = 8;
+const STAGED_ROWS: usize = 16;
+
+/// So many weights are still in the L2 cache when the next band needs them.
+const CACHED_WEIGHTS: usize = 1 << 16;
 
 /// Cuts a product into parts, and runs `task` on them in parallel. `fill_cost` is as in [`Work::of`].
 pub fn for_each_part(
@@ -51,11 +55,16 @@ pub fn for_each_part(
     output: &mut RowsMut,
     task: impl Fn(Part) -> Result<()> + Sync,
 ) -> Result<()> {
-    let [rows, columns] = output.shape();
-    let work = Work::of(&right.packing, rows, fill_cost).grouped(columns);
+    let [all_rows, columns] = output.shape();
+    let work = Work::of(&right.packing, all_rows, fill_cost).grouped(columns);
     let cuts = Cuts::new(work, cpu.threads);
+    let whole = [Ahead::of(output.view()), epilogue.residual.map_or(Ahead::NOTHING, Ahead::of)];
     output.for_each_block(cpu, (cuts.bands, |band| cuts.bound(band)), cuts.width, |rows, columns, output| {
-        task(Part { cpu, right, epilogue, rows, columns, output })
+        // A thread mostly takes the bands in order.
+        let [next_output, next_residual] =
+            whole.map(|whole| whole.shares(rows.end..rows.end + rows.len(), all_rows));
+        let upcoming = [Ahead::NOTHING, next_output, next_residual];
+        task(Part { cpu, right, epilogue, rows, all_rows, columns, output, upcoming })
     })
 }
 
@@ -65,10 +74,18 @@ pub struct Part<'a> {
     epilogue: Epilogue<'a>,
     pub rows: Range<usize>,
     columns: Range<usize>,
+    all_rows: usize,
     output: RowsMut<'a>,
+    upcoming: [Ahead; 3],
 }
 
 impl Part<'_> {
+    /// Has the next band's share of `input` fetched, which the rows go through in order, reading `lead` rows ahead.
+    pub fn fetch_from(&mut self, input: Ahead, lead: usize) {
+        let next = self.rows.end + lead;
+        self.upcoming[0] = input.shares(next..next + self.rows.len(), self.all_rows);
+    }
+
     /// Those that have columns here.
     pub fn groups(&self) -> Range<usize> {
         let width = self.right.packing.columns;
@@ -80,23 +97,39 @@ impl Part<'_> {
         let (width, Range { start, end }) = (self.right.packing.columns, self.columns.clone());
         let own = start.max(group * width)..end.min((group + 1) * width);
         let epilogue = self.epilogue.part(self.rows.clone(), own.clone());
-        let mut output = self.output.columns(own.start - start..own.end - start);
-        multiply(self.cpu, left, self.right.group(group), own.start - group * width, epilogue, &mut output)
+        let share = own.start - start..own.end - start;
+        let mut output = self.output.columns(share.clone());
+        let upcoming = self.upcoming.map(|upcoming| upcoming.shares(share.clone(), end - start));
+        multiply_from(
+            self.cpu,
+            left,
+            (self.right.group(group), own.start - group * width),
+            upcoming,
+            epilogue,
+            &mut output,
+        )
     }
 }
 
-/// Multiplies on the calling thread, by the columns of `right` from `first` on, where a panel must start.
-pub fn multiply(
+/// Multiplies on the calling thread.
+pub fn multiply(cpu: &Cpu, left: Left, right: Packed, output: &mut RowsMut) -> Result<()> {
+    multiply_from(cpu, left, (right, 0), [Ahead::NOTHING; 3], Epilogue::NONE, output)
+}
+
+/// By the columns from `first` on, where a panel must start. `upcoming` is an input, an output and a residual.
+fn multiply_from(
     cpu: &Cpu,
     left: Left,
-    right: Packed,
-    first: usize,
+    (right, first): (Packed, usize),
+    upcoming: [Ahead; 3],
     epilogue: Epilogue,
     output: &mut RowsMut,
 ) -> Result<()> {
     let (packing, [rows, width]) = (right.packing, output.shape());
     assert!(packing.depth > 0);
     let mut room = Room::new(cpu, &packing, left, rows)?;
+    let turns = packing.depth.div_ceil(packing.block_depth()) * width.div_ceil(packing.panel_width());
+    let (mut turn, streams_weights) = (0, right.words.len() > CACHED_WEIGHTS || upcoming[2].bytes == 0);
     for block in packing.blocks() {
         let (is_first, is_last) = (block.depth.start == 0, block.depth.end == packing.depth);
         let prepared = room.prepare(cpu, left, &block);
@@ -114,6 +147,9 @@ pub fn multiply(
             let (epilogue, mut output) = (epilogue.part(0..rows, own.clone()), output.columns(own));
             let (addends, bounds) = if is_last { epilogue.linear_part(rows) } else { ([None; 2], None) };
             let next = Ahead::new(right.words.as_ptr().wrapping_add(next), block.words.len() * next_width);
+            let share = |index: usize| upcoming[index].shares(turn..turn + 1, turns);
+            let ahead = [share(0), share(1), if streams_weights { next } else { share(2) }];
+            turn += 1;
             let product = Product {
                 precision: packing.precision,
                 left: prepared,
@@ -121,7 +157,7 @@ pub fn multiply(
                 accumulates: !is_first,
                 addends,
                 bounds,
-                ahead: [next, Ahead::NOTHING],
+                ahead,
             };
             product.write(cpu.level, &mut output);
         }
@@ -160,24 +196,26 @@ impl<'a> Room<'a> {
             (Precision::Exact, Left::Filled(fill)) => {
                 fill(0..rows, depth.clone(), &mut RowsMut::new(values, [rows, depth.len()], stride));
             }
-            (Precision::Fast, Left::Stored(left)) => {
-                quantize_rows(cpu, left.columns(depth.clone()), values, stride)
-            }
+            (Precision::Fast, Left::Stored(left)) => quantize(
+                cpu.level,
+                Side::Left,
+                left.columns(depth.clone()),
+                &mut RowsMut::dense(values, stride),
+            ),
             (Precision::Fast, Left::Filled(fill)) => {
                 for first in (0..rows).step_by(STAGED_ROWS) {
                     let own = first..rows.min(first + STAGED_ROWS);
                     let mut staged = RowsMut::new(staged, [own.len(), depth.len()], staged_stride);
                     fill(own, depth.clone(), &mut staged);
-                    quantize_rows(cpu, staged.view(), &mut values[first * stride..], stride);
+                    quantize(
+                        cpu.level,
+                        Side::Left,
+                        staged.view(),
+                        &mut RowsMut::dense(&mut values[first * stride..], stride),
+                    );
                 }
             }
         }
         Rows::new(values, [rows, words.len()], stride)
     }
-}
-
-fn quantize_rows(cpu: &Cpu, rows: Rows, words: &mut [f32], stride: usize) {
-    dispatch!(cpu.level, simd => for (row, words) in (0..rows.shape()[0]).zip(words.chunks_exact_mut(stride)) {
-        quantize(simd, Side::Left, rows.row(row), words);
-    });
 }

@@ -2,7 +2,6 @@
 
 use std::ops::Range;
 
-use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
 use super::Precision;
@@ -91,14 +90,13 @@ impl Packing {
             let matrix = matrix.rows(group * self.columns..(group + 1) * self.columns);
             for columns in self.panels(0..self.columns) {
                 let panel = &mut packed[self.panel(columns.start).0];
-                dispatch!(cpu.level, simd => self.pack_panel(simd, cpu, matrix.rows(columns), panel))?;
+                self.pack_panel(cpu, matrix.rows(columns), panel)?;
             }
         }
         Ok(())
     }
 
-    #[inline(always)]
-    fn pack_panel<S: Simd>(&self, simd: S, cpu: &Cpu, columns: Rows, panel: &mut [f32]) -> Result<()> {
+    fn pack_panel(&self, cpu: &Cpu, columns: Rows, panel: &mut [f32]) -> Result<()> {
         let (count, width) = (columns.shape()[0], panel.len() / self.panel_rows);
         if count < width {
             panel.fill(0.0);
@@ -111,9 +109,12 @@ impl Packing {
         let stride = BLOCK_WORDS + MAX_LANES;
         let mut integers = cpu.scratch(&[count, stride])?;
         for Block { depth, words } in self.blocks() {
-            for (column, integers) in integers.chunks_exact_mut(stride).enumerate() {
-                quantize(simd, Side::Right, &columns.row(column)[depth.clone()], integers);
-            }
+            quantize(
+                cpu.level,
+                Side::Right,
+                columns.columns(depth),
+                &mut RowsMut::dense(&mut integers, stride),
+            );
             let integers = Rows::new(&integers, [count, words.len()], stride);
             transpose_block(cpu.level, integers, &mut panel.part(words, 0..count));
         }

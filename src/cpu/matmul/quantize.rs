@@ -4,7 +4,9 @@
 //! partial sum of their products reaches 2^31, whatever the data.
 
 use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch};
 
+use crate::cpu::rows::{Rows, RowsMut};
 use crate::cpu::simd::{load, load_partial, store};
 
 /// Under 2^15 by more than rounding can add to a block's length.
@@ -21,31 +23,62 @@ pub enum Side {
     Right,
 }
 
-/// Writes `values` as pairs of integers, and then their scale, which is NaN unless all are finite.
-/// `words` has room for whole vectors, and the scale.
-#[inline(always)]
-pub fn quantize<S: Simd>(simd: S, side: Side, values: &[f32], words: &mut [f32]) {
-    let (mut rescue, mut squares) = (1.0, sum_of_squares(simd, values, None));
-    if !ORDINARY.contains(&squares) {
-        rescue = if squares < 1.0 { RESCUE } else { 1.0 / RESCUE };
-        squares = sum_of_squares(simd, values, Some(rescue)) + ORDINARY.start;
+/// Writes each row as pairs of integers, and then its scale, which is NaN unless all its values are finite.
+/// Each row of `words` has room for whole vectors, and the scale.
+pub fn quantize(level: Level, side: Side, rows: Rows, words: &mut RowsMut) {
+    /// Measuring a row is one long chain of steps, so those of several are left to overlap.
+    const TOGETHER: usize = 8;
+    let count = rows.shape()[0];
+    dispatch!(level, simd => for first in (0..count).step_by(TOGETHER) {
+        let mut scales = [Scale::default(); TOGETHER];
+        for (row, scale) in (first..count).zip(&mut scales) {
+            *scale = Scale::of(simd, side, rows.row(row));
+        }
+        for (row, scale) in (first..count).zip(&scales) {
+            scale.write(simd, rows.row(row), words.row(row));
+        }
+    });
+}
+
+#[derive(Clone, Copy, Default)]
+struct Scale {
+    /// A value is multiplied by both. Their product may be out of range.
+    rescue: f32,
+    factor: f32,
+    inverse: f32,
+}
+
+impl Scale {
+    #[inline(always)]
+    fn of<S: Simd>(simd: S, side: Side, values: &[f32]) -> Self {
+        let (mut rescue, mut undo, mut squares) = (1.0, 1.0, sum_of_squares(simd, values, None));
+        if !ORDINARY.contains(&squares) {
+            (rescue, undo) = if squares < 1.0 { (RESCUE, 1.0 / RESCUE) } else { (1.0 / RESCUE, RESCUE) };
+            squares = sum_of_squares(simd, values, Some(rescue)) + ORDINARY.start;
+            undo = if squares.is_finite() { undo } else { f32::NAN };
+        }
+        let mut reach = squares.sqrt();
+        if side == Side::Right {
+            let largest = values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest));
+            reach = (reach / 2.0).max(f32::from_bits(largest) * rescue);
+        }
+        Self { rescue, factor: LONGEST / reach, inverse: reach * (1.0 / LONGEST) * undo }
     }
-    let mut reach = squares.sqrt();
-    if side == Side::Right {
-        let largest = values.iter().fold(0, |largest, value| value.abs().to_bits().max(largest));
-        reach = (reach / 2.0).max(f32::from_bits(largest) * rescue);
+
+    #[inline(always)]
+    fn write<S: Simd>(self, simd: S, values: &[f32], words: &mut [f32]) {
+        let (lanes, Self { rescue, factor, inverse }) = (S::f32s::LEN, self);
+        let (whole, rest) = values.split_at(values.len() / (2 * lanes) * (2 * lanes));
+        for (values, words) in whole.chunks_exact(2 * lanes).zip(words.chunks_exact_mut(lanes)) {
+            let (low, high) = (load(simd, values), load(simd, &values[lanes..]));
+            store::<S>(round::<S>([low * rescue, high * rescue], factor), words);
+        }
+        if !rest.is_empty() {
+            let (low, high) = (load_partial(simd, rest), load_partial(simd, &rest[lanes.min(rest.len())..]));
+            store::<S>(round::<S>([low * rescue, high * rescue], factor), &mut words[whole.len() / 2..]);
+        }
+        words[values.len().div_ceil(2)] = inverse;
     }
-    let (lanes, factor) = (S::f32s::LEN, LONGEST / reach);
-    let (whole, rest) = values.split_at(values.len() / (2 * lanes) * (2 * lanes));
-    for (values, words) in whole.chunks_exact(2 * lanes).zip(words.chunks_exact_mut(lanes)) {
-        let (low, high) = (load(simd, values), load(simd, &values[lanes..]));
-        store::<S>(round::<S>([low * rescue, high * rescue], factor), words);
-    }
-    if !rest.is_empty() {
-        let (low, high) = (load_partial(simd, rest), load_partial(simd, &rest[lanes.min(rest.len())..]));
-        store::<S>(round::<S>([low * rescue, high * rescue], factor), &mut words[whole.len() / 2..]);
-    }
-    words[values.len().div_ceil(2)] = if squares.is_finite() { reach / LONGEST / rescue } else { f32::NAN };
 }
 
 #[inline(always)]

@@ -8,7 +8,6 @@ use fearless_simd::prelude::*;
 use super::Sizes;
 use crate::Result;
 use crate::cpu::Cpu;
-use crate::cpu::epilogue::Epilogue;
 use crate::cpu::math::exp_without_overflow;
 use crate::cpu::matmul::{Left, Packed, Packing, Precision, TILE_ROWS, multiply};
 use crate::cpu::rows::{Rows, RowsMut};
@@ -94,7 +93,7 @@ pub fn attend(
             let query = operands.query.rows(first..first + count).columns(channels.clone());
             // The padding's columns are multiplied too, since whole vectors are quicker.
             let mut scores = RowsMut::new(scores, [count, stride], stride);
-            multiply(cpu, Left::Stored(query), key, 0, Epilogue::NONE, &mut scores)?;
+            multiply(cpu, Left::Stored(query), key, &mut scores)?;
             let masks = [0, 1].map(|index| operands.masks.get(index).map(|mask| mask.rows([entry, head], own.clone())));
             let mut shares = [0.0; BAND_ROWS.end];
             let shares = &mut shares[..count];
@@ -102,7 +101,7 @@ pub fn attend(
 
             // SAFETY: no other task has these queries of this head.
             let mut output = unsafe { output.share([first, count, 1], value_channels.clone()) };
-            multiply(cpu, Left::Stored(scores.view().columns(0..keys)), value, 0, Epilogue::NONE, &mut output)?;
+            multiply(cpu, Left::Stored(scores.view().columns(0..keys)), value, &mut output)?;
             let place = [(entry * heads + head) * queries + own.start, count, 1];
             // SAFETY: as above.
             let mut weights = weights.as_ref().map(|weights| unsafe { weights.share(place, 0..keys) });
@@ -156,8 +155,8 @@ fn soften<S: Simd>(
 
 #[inline(always)]
 fn masked<S: Simd>(simd: S, mut scores: S::f32s, masks: [Option<&[f32]>; 2], start: usize) -> S::f32s {
-    for mask in masks {
-        match mask {
+    for mask in &masks {
+        match *mask {
             None => {}
             Some(&[for_all]) => scores += for_all,
             Some(mask) => scores += load_partial(simd, &mask[start..]),

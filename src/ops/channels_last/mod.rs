@@ -3,7 +3,7 @@
 
 mod combine;
 mod conv;
-mod convolution;
+pub(super) mod convolution;
 mod edges;
 mod finish;
 mod join;

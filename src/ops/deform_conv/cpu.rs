@@ -1,6 +1,6 @@
 //! Deformable convolution on the CPU: a matrix product whose rows are sampled as it needs them.
 
-use std::hint::select_unpredictable;
+use std::hint::{assert_unchecked, select_unpredictable};
 use std::ops::Range;
 
 use bytemuck::Zeroable;
@@ -13,14 +13,23 @@ use crate::cpu::Cpu;
 use crate::cpu::epilogue::Epilogue;
 use crate::cpu::floats::Floats;
 use crate::cpu::math::sigmoid;
-use crate::cpu::matmul::{Left, Packed, Packing, Precision, for_each_part};
+use crate::cpu::matmul::{Ahead, Fill, Left, Packed, Precision, for_each_part};
 use crate::cpu::rows::{Rows, RowsMut};
 use crate::cpu::simd::{MAX_LANES, load, load_partial};
 use crate::cpu::taps::{AxisTap, Tap, load_pairs, write_corners};
+use crate::ops::channels_last::convolution::{self, Source};
 use crate::ops::weight::Pack;
+use crate::ops::window::Axis;
 
 /// What sampling costs, as a number of output channels to multiply by. Measured.
 const SAMPLING_COST: usize = 16;
+
+/// The lines past a pixel's own that a 3x3 kernel reaches with a large offset.
+const LEADING_LINES: usize = 6;
+
+/// A grouped layer takes its pixels as lines of this many, with about so many samples for each thread.
+const LINE: usize = 42;
+const THREAD_SAMPLES: usize = 1 << 16;
 
 pub struct Packer {
     pub filter: Filter,
@@ -29,27 +38,29 @@ pub struct Packer {
 }
 
 impl Packer {
-    pub fn packing(&self, cpu: &Cpu) -> Packing {
-        let Filter { channels, output_channels, groups, .. } = self.filter;
-        Packing::new(
-            cpu.level,
-            self.precision,
-            [self.filter.taps() * (channels / groups), output_channels / groups],
-        )
+    /// The plain convolution that takes samples to outputs, where a pixel's samples lie side by side.
+    pub fn plain(&self) -> convolution::Filter {
+        let (Filter { channels, output_channels, groups, .. }, taps) = (self.filter, self.filter.taps());
+        convolution::Filter {
+            groups,
+            inputs: channels / groups,
+            outputs: output_channels / groups,
+            kernel: [1, taps],
+            axes: [Axis::even(1, 0, 1), Axis::even(taps, 0, 1)],
+            precision: self.precision,
+        }
     }
 }
 
 impl Pack for Packer {
     fn packed_len(&self, cpu: &Cpu) -> usize {
-        self.filter.groups * self.packing(cpu).words()
+        self.plain().packed_len(cpu)
     }
 
     fn pack(&self, cpu: &Cpu, weight: &[f32], packed: &mut [f32]) -> Result<()> {
         let Filter { channels, output_channels, kernel: [height, width], groups, .. } = self.filter;
         let shape = self.layout.stored([output_channels, channels / groups, height, width]);
-        let (weight, packing) =
-            (self.layout.with_channels_last(cpu, Floats::Borrowed(weight), shape)?, self.packing(cpu));
-        packing.pack_transposed(cpu, Rows::dense(&weight, packing.depth), packed)
+        self.plain().pack(cpu, &self.layout.with_channels_last(cpu, Floats::Borrowed(weight), shape)?, packed)
     }
 }
 
@@ -61,7 +72,8 @@ pub struct Operands<'a> {
     pub mask: Option<Rows<'a>>,
     /// Whether the mask is yet to go through a sigmoid.
     pub has_logits: bool,
-    pub weight: Packed<'a>,
+    pub plain: convolution::Filter,
+    pub weight: &'a [f32],
     pub epilogue: Epilogue<'a>,
 }
 
@@ -90,26 +102,65 @@ pub fn convolve(cpu: &Cpu, geometry: &Geometry, operands: &Operands, output: &mu
     }
     let mut zeros = cpu.scratch(&[filter.channels])?;
     zeros.fill(0.0);
-    let mut output = RowsMut::dense(output, filter.output_channels);
-    for_each_part(cpu, (operands.weight, SAMPLING_COST), operands.epilogue, &mut output, |mut part| {
-        let mut samples = cpu.scratch::<Sample>(&[points, part.rows.len()])?;
-        dispatch!(cpu.level, simd => locate(simd, geometry, operands, &places, part.rows.clone(), &mut samples));
-        let sampler = Sampler {
-            filter,
-            input: operands.input,
-            zeros: &zeros,
-            samples: &samples,
-            rows: part.rows.len(),
-        };
-        part.groups().try_for_each(|group| {
-            part.multiply(
-                group,
-                Left::Filled(&|rows, depth, block| {
-                    dispatch!(cpu.level, simd => sampler.fill(simd, group, rows, depth, block));
-                }),
-            )
+    let layer = Layer { cpu, geometry, operands, places: &places, zeros: &zeros };
+    let output = &mut RowsMut::dense(output, filter.output_channels);
+    if filter.groups == 1 { layer.multiply(output) } else { layer.convolve_groups(output) }
+}
+
+struct Layer<'a> {
+    cpu: &'a Cpu<'a>,
+    geometry: &'a Geometry,
+    operands: &'a Operands<'a>,
+    places: &'a [f32],
+    zeros: &'a [f32],
+}
+
+impl Layer<'_> {
+    fn with_samples(&self, pixels: Range<usize>, then: impl FnOnce(Fill) -> Result<()>) -> Result<()> {
+        let Self { cpu, geometry, operands, places, zeros } = *self;
+        let (filter, rows) = (geometry.filter, pixels.len());
+        let mut samples = cpu.scratch::<Sample>(&[filter.deform_groups, filter.taps(), rows])?;
+        dispatch!(cpu.level, simd => locate(simd, geometry, operands, places, pixels, &mut samples));
+        let sampler = Sampler { filter, input: operands.input, zeros, samples: &samples, rows };
+        then(&|rows, depth, block| dispatch!(cpu.level, simd => sampler.fill(simd, rows, depth, block)))
+    }
+
+    fn multiply(&self, output: &mut RowsMut) -> Result<()> {
+        let Operands { input, plain, weight, epilogue, .. } = *self.operands;
+        let weight = Packed { packing: plain.packing(self.cpu.level), words: weight };
+        for_each_part(self.cpu, (weight, SAMPLING_COST), epilogue, output, |mut part| {
+            part.fetch_from(Ahead::of(input), LEADING_LINES * self.geometry.output[1]);
+            self.with_samples(part.rows.clone(), |fill| part.multiply(0, Left::Filled(fill)))
         })
-    })
+    }
+
+    /// Groups are too narrow to sample one by one, so all are sampled for as many pixels as the caches hold.
+    fn convolve_groups(&self, output: &mut RowsMut) -> Result<()> {
+        let (cpu, [pixels, outputs], filter) = (self.cpu, output.shape(), self.geometry.filter);
+        let depth = filter.taps() * filter.channels;
+        let most_lines = cpu.threads * THREAD_SAMPLES.div_ceil(LINE * depth);
+        let mut columns = cpu.scratch(&[pixels.min(most_lines * LINE), depth])?;
+        let mut first = 0;
+        while first < pixels {
+            let lines = ((pixels - first) / LINE).min(most_lines);
+            let size = if lines == 0 { [1, pixels - first] } else { [lines, LINE] };
+            let own = first..first + size[0] * size[1];
+            let columns = &mut columns[..own.len() * depth];
+            RowsMut::dense(columns, depth).for_each_band(cpu, 1, |rows, mut band| {
+                self.with_samples(first + rows.start..first + rows.end, |fill| {
+                    fill(0..rows.len(), 0..depth, &mut band);
+                    Ok(())
+                })
+            })?;
+            let parts = [Rows::dense(columns, filter.channels)];
+            let source = Source { parts: &parts, images: 1, size: [size[0], size[1] * filter.taps()] };
+            let Operands { plain, weight, epilogue, .. } = *self.operands;
+            first = own.end;
+            let epilogue = epilogue.part(own.clone(), 0..outputs);
+            plain.convolve(cpu, (source, weight), size, epilogue, &mut output.part(own, 0..outputs))?;
+        }
+        Ok(())
+    }
 }
 
 /// Writes each point's samples for some output pixels.
@@ -166,22 +217,14 @@ struct Sampler<'a> {
 
 impl Sampler<'_> {
     #[inline(always)]
-    fn fill<S: Simd>(
-        &self,
-        simd: S,
-        group: usize,
-        rows: Range<usize>,
-        depth: Range<usize>,
-        block: &mut RowsMut,
-    ) {
-        let Filter { channels, groups, deform_groups, .. } = self.filter;
-        let (inputs, deform_channels) = (channels / groups, channels / deform_groups);
+    fn fill<S: Simd>(&self, simd: S, rows: Range<usize>, depth: Range<usize>, block: &mut RowsMut) {
+        let (channels, deform_channels) =
+            (self.filter.channels, self.filter.channels / self.filter.deform_groups);
         let mut step = depth.start;
         // A run is the channels of one tap that share their points.
         while step < depth.end {
-            let (tap, first) = (step / inputs, group * inputs + step % inputs);
-            let len =
-                (depth.end - step).min(inputs - step % inputs).min(deform_channels - first % deform_channels);
+            let (tap, first) = (step / channels, step % channels);
+            let len = (depth.end - step).min(deform_channels - first % deform_channels);
             let point = first / deform_channels * self.filter.taps() + tap;
             let run = Run {
                 input: self.input.columns(first..first + len),
@@ -217,18 +260,31 @@ impl Run<'_> {
 
     #[inline(always)]
     fn sample<S: Simd, V: SimdFloat<S, Element = f32>>(&self, simd: S, block: &mut RowsMut) {
-        let last = self.zeros.len().strict_sub(V::LEN);
+        // One vector is common where there are many deform groups, and needs no loop.
+        match self.zeros.len().strict_sub(V::LEN) {
+            0 => self.sample_to::<S, V>(simd, 0, block),
+            last => self.sample_to::<S, V>(simd, last, block),
+        }
+    }
+
+    /// `last` is where the last vector starts, which may overlap the one before it.
+    #[inline(always)]
+    fn sample_to<S: Simd, V: SimdFloat<S, Element = f32>>(&self, simd: S, last: usize, block: &mut RowsMut) {
         for (row, &Sample { pixels: [a, b, c, d], weights }) in self.samples.iter().enumerate() {
             let corners = [self.pixel(a), self.pixel(b), self.pixel(c), self.pixel(d)];
             let output = &mut block.row(row)[..last + V::LEN];
             for start in (0..output.len().div_ceil(V::LEN)).map(|vector| (vector * V::LEN).min(last)) {
                 let mut sum = V::splat(simd, 0.0);
-                for (corner, weight) in corners.into_iter().zip(weights) {
+                for (corner, &weight) in corners.iter().zip(&weights) {
                     // SAFETY: each pixel has as many channels as there are zeros.
-                    let values = unsafe { std::slice::from_raw_parts(corner.add(start), V::LEN) };
+                    let values = unsafe {
+                        assert_unchecked(!corner.add(start).is_null());
+                        std::slice::from_raw_parts(corner.add(start), V::LEN)
+                    };
                     sum = V::from_slice(simd, values).mul_add(weight, sum);
                 }
-                sum.store_slice(&mut output[start..start + V::LEN]);
+                // SAFETY: the start is at most `last`.
+                sum.store_slice(unsafe { output.get_unchecked_mut(start..start + V::LEN) });
             }
         }
     }

@@ -14,7 +14,7 @@ use super::window::{Axis, CpuOnly, activation};
 use super::{Attribute, Attributes, Call, Constants, Declaration, Device, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::{Activation, Epilogue};
-use crate::cpu::matmul::{Packed, Precision};
+use crate::cpu::matmul::Precision;
 use crate::cpu::planes::MAX_SIDE;
 use crate::cpu::rows::Rows;
 use crate::cuda::{Floats, Gpu};
@@ -331,7 +331,8 @@ impl Op for DeformConv {
                 _ => mask.as_deref().map(|mask| Rows::dense(mask, points)),
             },
             has_logits: self.mask == Mask::Logits,
-            weight: Packed { packing: packer.packing(cpu), words: &weight },
+            plain: packer.plain(),
+            weight: &weight,
             epilogue: Epilogue { bias: bias.as_deref(), activation: self.activation, ..Epilogue::NONE },
         };
         let matrix = [geometry.output[0] * geometry.output[1], geometry.filter.output_channels];

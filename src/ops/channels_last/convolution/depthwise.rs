@@ -13,11 +13,16 @@ use crate::cpu::Cpu;
 use crate::cpu::epilogue::Epilogue;
 use crate::cpu::lists::ScratchList;
 use crate::cpu::rows::{Rows, RowsMut};
-use crate::cpu::simd::{covering, permute, read};
+use crate::cpu::simd::{covering, lanes, read, unrolled};
 use crate::cpu::transpose::transpose_block;
 
 /// It divides the sides of ImageNet's maps, and leaves registers for a line of seven weights.
 const STRIP: usize = 7;
+
+/// A group is one channel alone, a part of a vector, or a whole one.
+const ALONE: u8 = 0;
+const PART: u8 = 1;
+const WHOLE: u8 = 2;
 
 /// A row of all the channels for each tap, and for each of a group's inputs.
 pub fn pack(level: Level, weight: Rows, packed: &mut [f32]) {
@@ -38,17 +43,20 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, output: &mut RowsMut) -> Result<()> {
     let mut zeros = cpu.scratch(&[channels])?;
     zeros.fill(0.0);
     let Filter { inputs, kernel, axes: [_, across], .. } = layer.filter;
+    let fills_vector = inputs == lanes(cpu.level);
     output.for_each_band(cpu, layer.size[1], |pixels, mut output| {
         let band = Band { cpu, layer, input, zeros: &zeros, pixels };
         dispatch!(cpu.level, simd => match (inputs, kernel[1], across.stride, across.dilation) {
-            (1, 3, 1, 1) => band.write::<_, 3, 1, false>(simd, &mut output),
-            (1, 3, 2, 1) => band.write::<_, 3, 2, false>(simd, &mut output),
-            (1, 5, 1, 1) => band.write::<_, 5, 1, false>(simd, &mut output),
-            (1, 5, 2, 1) => band.write::<_, 5, 2, false>(simd, &mut output),
-            (1, 7, 1, 1) => band.write::<_, 7, 1, false>(simd, &mut output),
-            (1, ..) => band.write::<_, 1, 1, false>(simd, &mut output),
-            (_, 3, 1, 1) => band.write::<_, 3, 1, true>(simd, &mut output),
-            _ => band.write::<_, 1, 1, true>(simd, &mut output),
+            (1, 3, 1, 1) => band.write::<_, 3, 1, ALONE>(simd, &mut output),
+            (1, 3, 2, 1) => band.write::<_, 3, 2, ALONE>(simd, &mut output),
+            (1, 5, 1, 1) => band.write::<_, 5, 1, ALONE>(simd, &mut output),
+            (1, 5, 2, 1) => band.write::<_, 5, 2, ALONE>(simd, &mut output),
+            (1, 7, 1, 1) => band.write::<_, 7, 1, ALONE>(simd, &mut output),
+            (1, ..) => band.write::<_, 1, 1, ALONE>(simd, &mut output),
+            (_, 3, 1, 1) if fills_vector => band.write::<_, 3, 1, WHOLE>(simd, &mut output),
+            (_, 3, 1, 1) => band.write::<_, 3, 1, PART>(simd, &mut output),
+            _ if fills_vector => band.write::<_, 1, 1, WHOLE>(simd, &mut output),
+            _ => band.write::<_, 1, 1, PART>(simd, &mut output),
         })
     })
 }
@@ -71,7 +79,7 @@ struct Run {
 
 impl Band<'_> {
     #[inline(never)]
-    fn write<S: Simd, const TAPS: usize, const STRIDE: usize, const MIXES: bool>(
+    fn write<S: Simd, const TAPS: usize, const STRIDE: usize, const GROUP: u8>(
         &self,
         simd: S,
         output: &mut RowsMut,
@@ -91,7 +99,7 @@ impl Band<'_> {
                     #[inline(always)]
                     // SAFETY: each run points to whole pixels, and to its taps' rows of the weight.
                     || unsafe {
-                        write_strip::<S, TAPS, STRIDE, MIXES>(
+                        write_strip::<S, TAPS, STRIDE, GROUP>(
                             simd,
                             &runs,
                             filter.inputs,
@@ -137,18 +145,19 @@ impl Band<'_> {
     }
 }
 
-/// `members` is the width of a group, which is more than 1 only if it `MIXES`.
+/// `members` is the width of a group.
 #[inline(always)]
-unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const MIXES: bool>(
+unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const GROUP: u8>(
     simd: S,
     runs: &[Run],
     members: usize,
     epilogue: &Epilogue,
     output: &mut RowsMut,
 ) {
-    let (channels, members) = (output.shape()[1], if MIXES { members } else { 1 });
+    let (channels, members) = (output.shape()[1], if GROUP == ALONE { 1 } else { members });
     let zero = S::f32s::splat(simd, 0.0);
-    let leaders = S::u32s::from_fn(simd, |lane| (lane & !(members - 1)) as u32);
+    // The bytes of the first member of each lane's group.
+    let leaders = S::u32s::from_fn(simd, |lane| (lane & !(members - 1)) as u32 * 0x0404_0404 + 0x0302_0100);
     for channel in covering::<S>(channels) {
         let mut sums = [zero; STRIP];
         for run in runs {
@@ -159,18 +168,40 @@ unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const MIX
                     *weight =
                         unsafe { read(simd, run.weights.add((tap * members + member) * channels + channel)) };
                 }
-                for index in 0..(STRIP - 1) * STRIDE + TAPS {
-                    // SAFETY: the pixel has all the channels, as the caller promises.
-                    let values = unsafe { read(simd, run.pixels[index].add(channel)) };
-                    let values = if MIXES { permute(simd, values, leaders + member as u32) } else { values };
-                    for (pixel, sum) in sums.iter_mut().enumerate() {
-                        if let Some(&weight) = weights.get(index.wrapping_sub(pixel * STRIDE)) {
-                            *sum = values.mul_add(weight, *sum);
+                unrolled(
+                    (STRIP - 1) * STRIDE + TAPS,
+                    #[inline(always)]
+                    |index| {
+                        let pixel = run.pixels[index].wrapping_add(channel);
+                        // SAFETY: the pixel has all the channels, as the caller promises.
+                        let values = unsafe {
+                            match GROUP {
+                                ALONE => read(simd, pixel),
+                                PART => pick::<S>(read(simd, pixel), leaders + member as u32 * 0x0404_0404),
+                                _ => S::f32s::splat(simd, *pixel.add(member)),
+                            }
+                        };
+                        for (pixel, sum) in sums.iter_mut().enumerate() {
+                            if let Some(&weight) = weights.get(index.wrapping_sub(pixel * STRIDE)) {
+                                *sum = values.mul_add(weight, *sum);
+                            }
                         }
-                    }
-                }
+                    },
+                );
             }
         }
         epilogue.store(simd, sums, channel, output);
+    }
+}
+
+/// Picks bytes from within each lane's group, which is under a vector wide.
+#[inline(always)]
+fn pick<S: Simd>(values: S::f32s, bytes: S::u32s) -> S::f32s {
+    let values: S::u8s = values.bitcast();
+    // Only AVX-512 has such a group that is wider than a block, and only it moves bytes between blocks quickly.
+    if S::f32s::LEN > 8 {
+        values.swizzle_dyn(bytes.bitcast::<S::u8s>()).bitcast()
+    } else {
+        values.swizzle_dyn_within_blocks((bytes & 0x0f0f_0f0f).bitcast::<S::u8s>()).bitcast()
     }
 }

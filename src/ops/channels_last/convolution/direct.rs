@@ -8,8 +8,7 @@ use fearless_simd::prelude::*;
 use super::{Filter, Layer};
 use crate::Result;
 use crate::cpu::Cpu;
-use crate::cpu::epilogue::Epilogue;
-use crate::cpu::matmul::{Left, Work, for_each_part, multiply};
+use crate::cpu::matmul::{Ahead, Left, Work, for_each_part, multiply};
 use crate::cpu::rows::RowsMut;
 use crate::cpu::simd::copy;
 
@@ -22,6 +21,7 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, output: &mut RowsMut) -> Result<()> {
         && axes.iter().all(|axis| (axis.stride, axis.padding, axis.end_padding) == (1, 0, 0));
     for_each_part(cpu, (layer.packed(cpu.level), COPY_COST), layer.epilogue, output, |mut part| {
         let pixels = part.rows.clone();
+        part.fetch_from(Ahead::of(layer.source.parts[0]), kernel[0] / 2 * layer.size[1]);
         let mut corners = (!is_pointwise).then(|| cpu.scratch::<Corner>(&[pixels.len()])).transpose()?;
         corners.iter_mut().for_each(|corners| locate(layer, pixels.start, corners));
         part.groups().try_for_each(|group| {
@@ -48,14 +48,7 @@ pub fn spread(cpu: &Cpu, layer: &Layer, [down, across]: [usize; 2], output: &mut
         let sources = pixels.start / area..pixels.end / area;
         let mut sums = cpu.scratch(&[sources.len(), all_channels])?;
         with_pixels(cpu, layer, sources, 0..layer.filter.inputs, |left| {
-            multiply(
-                cpu,
-                left,
-                layer.packed(cpu.level),
-                0,
-                Epilogue::NONE,
-                &mut RowsMut::dense(&mut sums, all_channels),
-            )
+            multiply(cpu, left, layer.packed(cpu.level), &mut RowsMut::dense(&mut sums, all_channels))
         })?;
         dispatch!(cpu.level, simd => for (line, sums) in sums.chunks(width * all_channels).enumerate() {
             for (column, sums) in sums.chunks(all_channels).enumerate() {

@@ -17,6 +17,10 @@ use crate::cpu::simd::lanes;
 use crate::ops::weight::Pack;
 use crate::ops::window::Axis;
 
+/// Below either, scaling to int16 and back costs more than it saves. Measured.
+const LEAST_FAST_DEPTH: usize = 48;
+const LEAST_FAST_OUTPUTS: usize = 24;
+
 /// What is known of a convolution before its input is. Pairs are (height, width).
 #[derive(Clone, Copy, Debug)]
 pub struct Filter {
@@ -62,10 +66,12 @@ impl Filter {
         self.kernel == [3, 3] && self.axes.iter().all(|axis| axis.stride == 1) && self.inputs >= lanes(level)
     }
 
-    /// Of one group. Winograd's f32 is faster than a direct product in int16.
-    fn packing(&self, level: Level) -> Packing {
-        let precision = if self.suits_winograd(level) { Precision::Exact } else { self.precision };
-        Packing::new(level, precision, [self.taps() * self.inputs, self.outputs])
+    /// Of one group. Winograd's f32 is faster than a direct product in int16, and so is a small product's.
+    pub fn packing(&self, level: Level) -> Packing {
+        let depth = self.taps() * self.inputs;
+        let gains =
+            depth >= LEAST_FAST_DEPTH && self.outputs >= LEAST_FAST_OUTPUTS && !self.suits_winograd(level);
+        Packing::new(level, if gains { self.precision } else { Precision::Exact }, [depth, self.outputs])
     }
 
     /// `output` has a row for each pixel of maps of this `size`, and is not empty.

@@ -9,7 +9,7 @@
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch};
+use fearless_simd::{Level, dispatch, f32x16};
 
 use super::{Filter, Layer};
 use crate::Result;
@@ -22,9 +22,10 @@ const POSITIONS: usize = 36;
 
 /// The patches that share a transform of the kernels.
 const MOST_PATCHES: usize = 72;
-/// The output channels that are transformed together, and the input channels that are multiplied at once.
+/// The output channels that are transformed together.
 const PASS_WIDTH: usize = 64;
-const MOST_DEPTH: usize = 256;
+/// The kernels that are transformed at once. They and their six positions stay in the L2 cache.
+const MOST_KERNELS: usize = 8192;
 
 /// What each of these costs for a vector of channels, in multiplications of vectors. Measured.
 const PATCH_COST: usize = 300;
@@ -93,7 +94,17 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, output: &mut RowsMut) -> Result<()> {
         let (band, first) = (task % cuts.bands, task / cuts.bands * cuts.width);
         let mut corners = cpu.scratch(&[cuts.bound(band + 1) - cuts.bound(band)])?;
         corners.iter_mut().zip(cuts.bound(band)..).for_each(|(corner, patch)| *corner = grid.corner(patch));
-        let task = Task { cpu, layer, grid, corners: &corners, zeros: &zeros };
+        // The input of the next band, and the output of this one, each to the end of a line of patches.
+        let share = |whole: Rows, first: usize| {
+            let first = first + grid.patches[1];
+            Ahead::of(whole).shares(first..first + corners.len(), work.rows)
+        };
+        let upcoming = [
+            share(layer.source.parts[0], cuts.bound(band + 1)),
+            share(output.view(), cuts.bound(band)),
+            layer.epilogue.residual.map_or(Ahead::NOTHING, |residual| share(residual, cuts.bound(band))),
+        ];
+        let task = Task { cpu, layer, grid, corners: &corners, zeros: &zeros, upcoming };
         // SAFETY: no other task has these channels of these patches.
         unsafe { task.run(first..work.columns.min(first + cuts.width), output) }
     })
@@ -125,6 +136,7 @@ struct Task<'a> {
     grid: Grid,
     corners: &'a [[usize; 3]],
     zeros: &'a [f32],
+    upcoming: [Ahead; 3],
 }
 
 impl Task<'_> {
@@ -135,7 +147,7 @@ impl Task<'_> {
         let (packing, count) = (self.layer.filter.packing(cpu.level), self.corners.len());
         let width = packing.panel(0).1;
         let pass_width = PASS_WIDTH.next_multiple_of(width).min(outputs.next_multiple_of(width));
-        let depth = inputs.div_ceil(inputs.div_ceil(MOST_DEPTH));
+        let depth = inputs.div_ceil(inputs.div_ceil(MOST_KERNELS / width));
         let mut patches = Stack::new(cpu, POSITIONS, [count, inputs])?;
         let mut kernels = Stack::new(cpu, 6, [depth, width])?;
         let mut sums = Stack::new(cpu, POSITIONS, [count, pass_width])?;
@@ -146,12 +158,11 @@ impl Task<'_> {
             for first in (channels.start.saturating_sub(base)..end).step_by(pass_width) {
                 let pass = first..end.min(first + pass_width);
                 for columns in packing.panels(pass.clone()) {
-                    self.multiply(
-                        &patches,
-                        (weight, columns.start),
-                        &mut kernels,
-                        (&mut sums, columns.start - first),
-                    );
+                    let share = base + columns.start - channels.start..base + columns.end - channels.start;
+                    let upcoming =
+                        self.upcoming.map(|upcoming| upcoming.shares(share.clone(), channels.len()));
+                    let place = (&mut sums, columns.start - first);
+                    self.multiply(&patches, (weight, columns.start), &mut kernels, place, upcoming);
                 }
                 let channels = base + pass.start..base + pass.end;
                 // SAFETY: as the caller promises.
@@ -207,11 +218,11 @@ impl Task<'_> {
         (weight, column): (Packed, usize),
         kernels: &mut Stack,
         (sums, sums_column): (&mut Stack, usize),
+        upcoming: [Ahead; 3],
     ) {
         let (level, inputs, (place, width)) = (self.cpu.level, patches.stride, weight.packing.panel(column));
         let (panel, blocks) = (&weight.words[place], inputs.div_ceil(kernels.rows));
-        let share = panel.len().div_ceil(blocks * POSITIONS);
-        let mut upcoming = panel.as_ptr_range().end;
+        let (next_panel, turns) = (Ahead::new(panel.as_ptr_range().end, panel.len()), blocks * POSITIONS);
         for first in (0..inputs).step_by(kernels.rows) {
             let depth = first..inputs.min(first + kernels.rows);
             let taps = Rows::dense(panel, inputs * width).columns(depth.start * width..depth.end * width);
@@ -219,11 +230,14 @@ impl Task<'_> {
                 dispatch!(level, simd => transform_kernels(simd, taps, i, kernels));
                 for (j, position) in (6 * i..6 * i + 6).enumerate() {
                     let left = Rows::dense(patches.matrix(position), inputs).columns(depth.clone());
+                    let turn = first / kernels.rows * POSITIONS + position;
                     let next = patches.matrix((position + 1) % POSITIONS);
-                    let next =
-                        if blocks == 1 { Ahead::new(next.as_ptr(), next.len()) } else { Ahead::NOTHING };
-                    let ahead = [Ahead::new(upcoming, share), next];
-                    upcoming = upcoming.wrapping_add(share);
+                    let m = 0;
+                    let ahead = [
+                        next_panel.shares(turn..turn + 1, turns),
+                        if blocks == 1 { Ahead::new(next.as_ptr(), next.len()) } else { Ahead::NOTHING },
+                        upcoming[turn % 3].shares(turn / 3..turn / 3 + 1, turns / 3),
+                    ];
                     let product =
                         Product { accumulates: first > 0, ahead, ..Product::plain(left, kernels.matrix(j)) };
                     let values = &mut sums.values[position * sums.pitch + sums_column..];
@@ -256,9 +270,7 @@ impl Task<'_> {
                         // SAFETY: the source reaches that vector of the last position.
                         *value = unsafe { read(simd, source.add((6 * i + j) * sums.pitch + vector * lanes)) };
                     }
-                    for (line, value) in lines.iter_mut().zip(backward::<S>(column)) {
-                        line[j] = value;
-                    }
+                    [lines[0][j], lines[1][j], lines[2][j], lines[3][j]] = backward::<S>(column);
                 }
             }
             let count = (0..4).filter(|j| left + j * across < width).count();
@@ -277,33 +289,33 @@ impl Task<'_> {
 }
 
 /// Makes line `i` of the transformed kernels, from a row for each of the nine taps.
+///
+/// Those rows often compete for one set of the cache, so each cache line is read whole, and once.
 #[inline(always)]
 fn transform_kernels<S: Simd>(simd: S, taps: Rows, i: usize, kernels: &mut Stack) {
-    let ([count, len], pitch, lanes) = (taps.shape(), kernels.pitch, S::f32s::LEN);
-    assert!(count == 9 && len.is_multiple_of(lanes));
+    let ([count, len], pitch) = (taps.shape(), kernels.pitch);
+    assert!(count == 9 && len >= MAX_LANES);
     let target = kernels.values[..5 * pitch + len].as_mut_ptr();
     let point = [None, Some(1.0), Some(-1.0), Some(2.0), Some(-2.0), None][i];
     let source = taps.row(if i == 5 { 6 } else { 0 }).as_ptr();
-    for start in (0..len / lanes).map(|vector| vector * lanes) {
-        let mut line = [S::f32s::splat(simd, 0.0); 3];
-        // SAFETY: all nine taps have that vector, and so have the six positions.
-        unsafe {
-            for (j, value) in line.iter_mut().enumerate() {
-                let top = source.add(j * taps.stride() + start);
-                *value = read(simd, top);
-                if let Some(point) = point {
-                    let (middle, bottom) = (top.add(3 * taps.stride()), top.add(6 * taps.stride()));
-                    *value =
-                        read(simd, bottom).mul_add(point * point, read(simd, middle).mul_add(point, *value));
-                }
+    for start in (0..len.div_ceil(MAX_LANES)).map(|line| (line * MAX_LANES).min(len - MAX_LANES)) {
+        // SAFETY: all nine taps have those values.
+        let tap = |tap: usize| unsafe { &*source.add(tap * taps.stride() + start).cast() };
+        let mut line = [f32x16::splat(simd, 0.0); 3];
+        for (j, value) in line.iter_mut().enumerate() {
+            *value = f32x16::load_array_ref(simd, tap(j));
+            if let Some(point) = point {
+                *value = f32x16::load_array_ref(simd, tap(3 + j)).mul_add(point, *value);
+                *value = f32x16::load_array_ref(simd, tap(6 + j)).mul_add(point * point, *value);
             }
-            let [a, b, c] = line;
-            let (near, far) = (a + c, c.mul_add(4.0, a));
-            for (j, &value) in
-                [a, near + b, near - b, b.mul_add(2.0, far), b.mul_add(-2.0, far), c].iter().enumerate()
-            {
-                write::<S>(value, target.add(j * pitch + start));
-            }
+        }
+        let [a, b, c] = line;
+        let (near, far) = (a + c, c.mul_add(4.0, a));
+        for (j, value) in
+            [a, near + b, near - b, b.mul_add(2.0, far), b.mul_add(-2.0, far), c].iter().enumerate()
+        {
+            // SAFETY: the target reaches those values of the last position.
+            value.store_array(unsafe { &mut *target.add(j * pitch + start).cast() });
         }
     }
 }
