@@ -3,11 +3,9 @@
 pub mod epilogue;
 pub mod floats;
 pub mod gather;
-pub mod gemm;
 pub mod lists;
 pub mod math;
 pub mod matmul;
-pub mod panel;
 pub mod pixels;
 pub mod planes;
 pub mod rows;
@@ -15,7 +13,6 @@ mod shared;
 pub mod simd;
 mod system;
 pub mod taps;
-pub mod tiling;
 pub mod transpose;
 pub mod warp;
 

@@ -27,7 +27,6 @@ cfg_if::cfg_if! {
         mod attention;
         mod bev_pool;
         pub mod channels_last;
-        pub mod conv;
         mod deform_attention;
         mod deform_conv;
         mod grid_sample;

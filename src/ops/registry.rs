@@ -4,8 +4,8 @@ use std::collections::HashMap;
 use std::sync::LazyLock;
 
 use super::{
-    Declaration, attention, bev_pool, channels_last, conv, deform_attention, deform_conv, grid_sample,
-    indexing, nms, normalize, resample, roi_align, scan,
+    Declaration, attention, bev_pool, channels_last, deform_attention, deform_conv, grid_sample, indexing,
+    nms, normalize, resample, roi_align, scan,
 };
 
 const FAMILIES: &[&[Declaration]] = &[
@@ -24,7 +24,6 @@ const FAMILIES: &[&[Declaration]] = &[
 
 /// Ops that only our own rewriting writes. No file is searched for them, and no op library has them.
 const PRIVATE: &[&[Declaration]] = &[
-    conv::OPS,
     channels_last::OPS,
     deform_conv::FUSED,
     attention::PRIVATE,

@@ -54,8 +54,13 @@ impl Loadable {
         let skips_inputs =
             graph.all_nodes().any(|node| node.domain == graph::DOMAIN && node.inputs.contains(&Id::ABSENT));
         drop(graph);
-        let is_large = has_external_data || !file.fits_protobuf();
-        let external = if is_large { file.move_out_initializers() } else { Vec::new() };
+        // On the CPU that also saves a copy of the weights.
+        let is_plain_cpu = options.gpu.is_none() && !options.openvino && !is_as_stored;
+        let external = if is_plain_cpu || has_external_data || !file.fits_protobuf() {
+            file.move_out_initializers()
+        } else {
+            Vec::new()
+        };
         let bytes = (!is_as_stored).then(|| file.to_bytes()).transpose()?;
         file.drop_weights();
         host::ensure_free(bytes.as_ref().map_or(0, Vec::len))?;

@@ -64,7 +64,7 @@ fn small_inputs_cannot_ask_for_a_huge_output() {
         ("grid_sampler", zeros(&[&[1, 1 << 28, 0, 0], &[1, 2, 2, 2]])),
         ("ScaledDotProductAttentionTRT", zeros(&[&[1, 4, 1], &[1, 0, 1], &[1, 0, 1 << 28]])),
         ("TRTBatchedNMS", padded_nms([1 << 28, 0, 1], 1)),
-        ("PackedConv", zeros(&[&[1, 1, 1, 1], &[1, 1, 1, 1], &[1]]).ints("pads", &[15_000; 4])),
+        ("ChannelsLastConv", zeros(&[&[1, 1, 1, 1], &[1, 1, 1, 1], &[1]]).ints("pads", &[15_000; 4])),
     ] {
         assert_refused(op, &case, &[OUTPUT_LIMIT, "2^26"]);
     }
@@ -167,16 +167,6 @@ fn a_map_with_no_pixels_costs_nothing_however_long_its_other_side() {
         &nothing(&[16, 1, 1, 1]),
         0.0,
     );
-}
-
-#[test]
-fn a_convolution_whose_weight_changes_shape_is_refused() {
-    let declaration = private_registry().find(|op| op.name == "PackedConv").unwrap();
-    let case = |outputs| zeros(&[&[1, 64, 32, 32], &[outputs, 64, 3, 3], &[outputs]]);
-    let op = case(32).build(declaration).unwrap();
-    case(32).run_cpu(declaration, &*op, Cpu::new(&SerialHost)).unwrap();
-    let error = case(64).run_cpu(declaration, &*op, Cpu::new(&SerialHost)).unwrap_err();
-    assert!(error.message.contains("must be a constant"), "{error}");
 }
 
 /// Runs no tasks, and has no memory for outputs. So an op gets as far as its last check, and no further.

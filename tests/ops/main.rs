@@ -7,7 +7,6 @@ mod attention;
 mod batched_nms;
 mod bev_pool;
 mod channels_last;
-mod conv;
 mod convolution;
 mod deform_attention;
 mod deform_conv;

@@ -10,7 +10,8 @@ use bytes::Bytes;
 use protobuf::Message;
 
 use super::limits::{MOST_FILE_BYTES, check_expansion};
-use super::onnx::Model;
+use super::nodes::for_each_tensor;
+use super::onnx::{Model, Tensor};
 use super::wire;
 use crate::cpu::prefer_huge_pages;
 use crate::memory::host;
@@ -60,16 +61,24 @@ impl OnnxFile {
         self.path.parent().unwrap_or(Path::new(""))
     }
 
-    /// Fails unless there is memory for ORT's copy of the model, and for the passes' two of convolutions' weights.
+    /// Fails unless there is memory for ORT's copy of the model, and for the passes' one of layers' weights.
     pub fn ensure_memory_to_load(&self, rewrites: bool) -> Result<()> {
-        let filters = self.model.graph.initializer.iter().filter(|tensor| rewrites && tensor.dims.len() == 4);
-        let bytes = self.model.compute_size() + 2 * filters.map(Message::compute_size).sum::<u64>();
+        let filters = self
+            .model
+            .graph
+            .initializer
+            .iter()
+            .filter(|tensor| rewrites && matches!(tensor.dims.len(), 2 | 4));
+        let bytes = self.model.compute_size() + filters.map(Message::compute_size).sum::<u64>();
         host::ensure_free(bytes as usize).map_err(|error| error.within(self.path.display()))
     }
 
-    /// For a model that ORT will read from its file.
+    /// Even the smallest would keep all of the file's bytes in memory.
     pub fn drop_weights(&mut self) {
-        self.model.graph.mut_or_insert_default().initializer.clear();
+        let _ = for_each_tensor(&mut self.model, &mut |tensor| {
+            *tensor = Tensor::default();
+            Ok(())
+        });
     }
 
     pub fn fits_protobuf(&self) -> bool {

@@ -16,7 +16,6 @@ pub struct Load {
 
 pub fn valid_case(op: &str, load: Load, draw: &mut Draw) -> Case {
     let build = match op {
-        "PackedConv" | "PackedUpConv" => conv,
         "ChannelsLastConv" => conv_with_channels_last,
         _ if op.contains("ChannelsLast") || matches!(op, "CombineMaps" | "MoveChannels") => gpu_layer,
         "Linear" | "MultiHeadAttention" | "AddLayerNorm" => transformer_layer,
@@ -87,26 +86,6 @@ fn with_slides(case: Case, names: [&'static str; 3], slides: [Slide; 2], draw: &
     let (slope, low, high) =
         draw.pick(&[(1.0, f32::MIN, f32::INFINITY), (1.0, 0.0, f32::INFINITY), (0.1, -0.5, 0.5)]);
     case.ints(names[2], &pads).float("slope", slope).float("low", low).float("high", high)
-}
-
-fn conv(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
-    let (doubles, mut slides) = (op == "PackedUpConv", [Slide::new(draw), Slide::new(draw)]);
-    let (mut channels, mut outputs) = (draw.side(50), draw.side(20));
-    if doubles || draw.one_in(4) {
-        let kernel = if doubles { 1 } else { 3 };
-        slides = slides.map(|slide| Slide { kernel, stride: 1, dilation: 1, padding: kernel / 2, ..slide });
-        // Wide enough for Winograd, and for more than one pass.
-        (channels, outputs) = draw.pick(&[(channels, outputs), (17, 19), (17, 19), (130, 7)]);
-    }
-    let [down, across] = slides;
-    let (scale, kernel) = if doubles { (2, [2, 2]) } else { (1, [down.kernel, across.kernel]) };
-    let case = with_slides(Case::default(), ["strides", "dilations", "pads"], slides, draw)
-        .input(draw.floats(&[images, channels, down.input, across.input], 1.0))
-        .input(draw.floats(&[outputs, channels, kernel[0], kernel[1]], 1.0))
-        .input(draw.floats(&[outputs], 1.0));
-    let residual = [outputs, scale * down.output(), scale * across.output()];
-    let [c, h, w] = residual.map(|size| if draw.one_in(6) { 1 } else { size });
-    if draw.one_in(2) { case.input(draw.floats(&[images, c, h, w], 1.0)) } else { case }
 }
 
 fn conv_with_channels_last(_: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
