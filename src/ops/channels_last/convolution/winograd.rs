@@ -232,7 +232,6 @@ impl Task<'_> {
                     let left = Rows::dense(patches.matrix(position), inputs).columns(depth.clone());
                     let turn = first / kernels.rows * POSITIONS + position;
                     let next = patches.matrix((position + 1) % POSITIONS);
-                    let m = 0;
                     let ahead = [
                         next_panel.shares(turn..turn + 1, turns),
                         if blocks == 1 { Ahead::new(next.as_ptr(), next.len()) } else { Ahead::NOTHING },
