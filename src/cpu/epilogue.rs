@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use fearless_simd::prelude::*;
-use fearless_simd::{Level, dispatch, f32x4, f32x16};
+use fearless_simd::{Level, dispatch, f32x16};
 
 use super::math::{clamp, gate, gelu};
 use super::rows::{Rows, RowsMut};

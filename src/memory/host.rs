@@ -178,3 +178,18 @@ pub fn fit_heap() -> Result<()> {
     }
     Ok(())
 }
+
+/// Gives the system back the whole pages within `bytes`, which stay allocated.
+///
+/// # Safety
+/// They are private, anonymous memory, and nothing reads them again.
+pub unsafe fn discard(bytes: *const [u8]) {
+    // SAFETY: it only reads a setting.
+    let page = unsafe { libc::sysconf(libc::_SC_PAGESIZE) } as usize;
+    let skipped = bytes.cast::<u8>().align_offset(page);
+    let len = bytes.len().saturating_sub(skipped) / page * page;
+    // SAFETY: as the caller promises. A failure only keeps the pages.
+    unsafe {
+        libc::madvise(bytes.cast::<u8>().wrapping_add(skipped).cast_mut().cast(), len, libc::MADV_DONTNEED)
+    };
+}

@@ -63,6 +63,7 @@ impl Loadable {
         };
         let bytes = (!is_as_stored).then(|| file.to_bytes()).transpose()?;
         file.drop_weights();
+        host::release_freed_memory();
         host::ensure_free(bytes.as_ref().map_or(0, Vec::len))?;
         Ok(Self { file, rows, has_static_shapes, replay_obstacle, bytes, external, skips_inputs })
     }

@@ -22,6 +22,25 @@ const ENGINE_TAGS: [&[u8]; 2] = [b"ptrt", b"ftrt"];
 const ENGINE_ADVICE: &str = "a serialised TensorRT engine. Serve the ONNX file that it was built from instead: \
      the \"tensorrt\" accelerator builds engines for the TensorRT at hand";
 
+/// Smaller tensors hold few whole pages.
+const LEAST_RELEASED: usize = 16 << 10;
+
+/// A tensor's part of the file's bytes, whose memory goes back to the system once a pass has replaced it.
+struct Weights(Bytes);
+
+impl AsRef<[u8]> for Weights {
+    fn as_ref(&self) -> &[u8] {
+        &self.0
+    }
+}
+
+impl Drop for Weights {
+    fn drop(&mut self) {
+        // SAFETY: `OnnxFile::read` made the bytes on the heap, and gave this part of them to nothing else.
+        unsafe { host::discard(&raw const *self.0) }
+    }
+}
+
 #[derive(Clone)]
 pub struct OnnxFile {
     pub path: PathBuf,
@@ -52,8 +71,14 @@ impl OnnxFile {
         if len > MOST_FILE_BYTES {
             bail!("{shown} is over protobuf's limit of 2 GiB. Save the model with external data");
         }
-        let model =
+        let mut model =
             parse(&read_part(&path, 0..len).map_err(unreadable)?).map_err(|error| error.within(shown))?;
+        for_each_tensor(&mut model, &mut |tensor| {
+            if tensor.raw_data().len() >= LEAST_RELEASED {
+                tensor.raw_data = tensor.raw_data.take().map(|weights| Bytes::from_owner(Weights(weights)));
+            }
+            Ok(())
+        })?;
         Ok(Self { path, model })
     }
 
