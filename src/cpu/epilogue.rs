@@ -195,12 +195,6 @@ impl<'a> Epilogue<'a> {
         Self { bias, residual: self.residual.map(|residual| residual.rows(rows).columns(columns)), ..self }
     }
 
-    /// The same for the rows that [`Rows::stepped`] picks.
-    #[inline]
-    pub fn stepped(self, [first, count, step]: [usize; 3]) -> Self {
-        Self { residual: self.residual.map(|residual| residual.stepped(first, count, step)), ..self }
-    }
-
     /// What to add to this many rows of sums, and the bounds to clamp them to then.
     #[inline]
     pub fn linear_part(self, rows: usize) -> ([Option<Rows<'a>>; 2], Option<[f32; 2]>) {
@@ -266,7 +260,7 @@ impl<'a> Epilogue<'a> {
 
     /// What [`linear_part`](Self::linear_part) leaves.
     #[inline]
-    pub fn finish_rest(self, level: Level, values: &mut RowsMut) {
+    pub fn finish_rest(&self, level: Level, values: &mut RowsMut) {
         if !self.activation.only_clamps() {
             self.activation.apply_to(level, values);
         }

@@ -69,7 +69,7 @@ pub fn load_partial<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
         }
     }
     let mut padded = [0.0; MAX_LANES];
-    padded[..values.len()].copy_from_slice(values);
+    copy_few(values, &mut padded[..values.len()]);
     load(simd, &padded)
 }
 
@@ -92,7 +92,7 @@ pub fn store_partial<S: Simd>(vector: S::f32s, values: &mut [f32]) {
     copy_few(&padded[..values.len()], values);
 }
 
-/// Copies under eight values, as two runs of a fixed length that may overlap.
+/// Copies under sixteen values, as two runs of a fixed length that may overlap.
 #[inline(always)]
 fn copy_few(from: &[f32], to: &mut [f32]) {
     #[inline(always)]
@@ -106,7 +106,7 @@ fn copy_few(from: &[f32], to: &mut [f32]) {
         1 => to[0] = from[0],
         2..4 => both_ends::<2>(from, to),
         4..8 => both_ends::<4>(from, to),
-        _ => to.copy_from_slice(from),
+        _ => both_ends::<8>(from, to),
     }
 }
 

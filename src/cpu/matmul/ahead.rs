@@ -3,6 +3,9 @@
 use std::ops::Range;
 
 use crate::cpu::rows::Rows;
+use crate::cpu::simd::prefetch_address;
+
+const LINE: usize = 64;
 
 /// Any range is harmless.
 #[derive(Clone, Copy)]
@@ -23,6 +26,20 @@ impl Ahead {
     pub fn of(matrix: Rows) -> Self {
         let ([rows, width], stride) = (matrix.shape(), matrix.stride());
         if 2 * width < stride { Self::NOTHING } else { Self::new(matrix.start(), rows * stride) }
+    }
+
+    /// The cache lines to [`fetch`](Self::fetch) in each of so many turns.
+    #[inline(always)]
+    pub fn pace(self, turns: usize) -> usize {
+        self.bytes.div_ceil(LINE * turns)
+    }
+
+    #[inline(always)]
+    pub fn fetch(&mut self, lines: usize) {
+        for _ in 0..lines {
+            prefetch_address(std::ptr::without_provenance(self.address));
+            self.address = self.address.wrapping_add(LINE);
+        }
     }
 
     /// Some of `count` equal shares, as far as there are any.

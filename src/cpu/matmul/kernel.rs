@@ -9,9 +9,7 @@ use fearless_simd::{Level, dispatch};
 use super::{Ahead, Precision};
 use crate::cpu::math::clamp;
 use crate::cpu::rows::{Rows, RowsMut};
-use crate::cpu::simd::{
-    MAX_LANES, lanes, load, load_partial, prefetch_address, read, store, store_partial, write,
-};
+use crate::cpu::simd::{lanes, load_partial, prefetch_address, read, store_partial, unrolled, write};
 
 /// Rows multiplied at once. Their sums take 24 of 32 registers, or 12 of 16.
 pub const TILE_ROWS: usize = 6;
@@ -137,7 +135,10 @@ unsafe fn multiply_tiles<S: Simd, const ROWS: usize, const VECTORS: usize, const
                 // SAFETY: as the caller promises.
                 unsafe {
                     let sums = sum::<S, ROWS, VECTORS, PAIRS>(simd, product, progress);
-                    finish(simd, sums, product, output, progress.row);
+                    match output.shape()[1].is_multiple_of(S::f32s::LEN) {
+                        true => finish::<S, ROWS, VECTORS, false>(simd, sums, product, output, progress.row),
+                        false => finish::<S, ROWS, VECTORS, true>(simd, sums, product, output, progress.row),
+                    }
                 }
                 progress.row += ROWS;
             }
@@ -271,8 +272,9 @@ mod x86 {
     }
 }
 
+/// Only the last vector of a `RAGGED` tile may have fewer columns than lanes.
 #[inline(always)]
-unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
+unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize, const RAGGED: bool>(
     simd: S,
     mut sums: Tile<S, ROWS, VECTORS>,
     product: &Product,
@@ -280,25 +282,13 @@ unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
     first: usize,
 ) {
     let (lanes, target) = (S::f32s::LEN, output.view());
-    if target.shape()[1] < VECTORS * lanes {
-        let mut spilled = [[0.0; MOST_VECTORS * MAX_LANES]; ROWS];
-        for (sums, spilled) in sums.iter().zip(&mut spilled) {
-            for (vector, &sum) in sums.iter().enumerate() {
-                store::<S>(sum, &mut spilled[vector * lanes..]);
-            }
-        }
-        return finish_ragged(simd, &spilled, product, output, first);
-    }
     // SAFETY: each addend has the output's shape, which holds the tile.
     unsafe {
         if product.accumulates {
-            add(simd, &mut sums, target, first);
+            add::<S, ROWS, VECTORS, RAGGED>(simd, &mut sums, target, first);
         }
-        if let Some(addend) = product.addends[0] {
-            add(simd, &mut sums, addend, first);
-        }
-        if let Some(addend) = product.addends[1] {
-            add(simd, &mut sums, addend, first);
+        for addend in product.addends.iter().flatten() {
+            add::<S, ROWS, VECTORS, RAGGED>(simd, &mut sums, *addend, first);
         }
     }
     if let Some(bounds) = product.bounds {
@@ -308,63 +298,44 @@ unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize>(
             }
         }
     }
-    for (row, sums) in sums.iter().enumerate() {
-        for (vector, &sum) in sums.iter().enumerate() {
-            // SAFETY: the output holds the tile, and is borrowed mutably.
-            unsafe {
-                write::<S>(
-                    sum,
-                    target.start().add((first + row) * target.stride() + vector * lanes).cast_mut(),
-                )
-            };
-        }
-    }
+    let rest = target.shape()[1] % lanes;
+    unrolled(
+        ROWS,
+        #[inline(always)]
+        |row| {
+            for (vector, &sum) in sums[row].iter().enumerate() {
+                // SAFETY: the output holds the tile, and is borrowed mutably.
+                unsafe {
+                    let place =
+                        target.start().add((first + row) * target.stride() + vector * lanes).cast_mut();
+                    match RAGGED && vector == VECTORS - 1 {
+                        true => store_partial::<S>(sum, std::slice::from_raw_parts_mut(place, rest)),
+                        false => write::<S>(sum, place),
+                    }
+                }
+            }
+        },
+    );
 }
 
 #[inline(always)]
-unsafe fn add<S: Simd, const ROWS: usize, const VECTORS: usize>(
+unsafe fn add<S: Simd, const ROWS: usize, const VECTORS: usize, const RAGGED: bool>(
     simd: S,
     sums: &mut Tile<S, ROWS, VECTORS>,
     addend: Rows,
     first: usize,
 ) {
+    let (lanes, rest) = (S::f32s::LEN, addend.shape()[1] % S::f32s::LEN);
     for (row, sums) in sums.iter_mut().enumerate() {
         for (vector, sum) in sums.iter_mut().enumerate() {
             // SAFETY: the addend holds the tile, as the caller promises.
             *sum += unsafe {
-                read(simd, addend.start().add((first + row) * addend.stride() + vector * S::f32s::LEN))
+                let place = addend.start().add((first + row) * addend.stride() + vector * lanes);
+                match RAGGED && vector == VECTORS - 1 {
+                    true => load_partial(simd, std::slice::from_raw_parts(place, rest)),
+                    false => read(simd, place),
+                }
             };
         }
     }
-}
-
-/// For columns that end inside a vector.
-#[inline(never)]
-fn finish_ragged<S: Simd>(
-    simd: S,
-    sums: &[[f32; MOST_VECTORS * MAX_LANES]],
-    product: &Product,
-    output: &mut RowsMut,
-    first: usize,
-) {
-    simd.vectorize(
-        #[inline(always)]
-        || {
-            for (row, sums) in (first..).zip(sums) {
-                for column in (0..output.shape()[1]).step_by(S::f32s::LEN) {
-                    let mut sum = load(simd, &sums[column..]);
-                    if product.accumulates {
-                        sum += load_partial(simd, &output.row(row)[column..]);
-                    }
-                    for addend in product.addends.iter().flatten() {
-                        sum += load_partial(simd, &addend.row(row)[column..]);
-                    }
-                    if let Some(bounds) = product.bounds {
-                        sum = clamp(simd, sum, bounds);
-                    }
-                    store_partial::<S>(sum, &mut output.row(row)[column..]);
-                }
-            }
-        },
-    );
 }

@@ -12,12 +12,15 @@ use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Epilogue;
 use crate::cpu::lists::ScratchList;
+use crate::cpu::matmul::Ahead;
 use crate::cpu::rows::{Rows, RowsMut};
 use crate::cpu::simd::{covering, lanes, read, unrolled};
 use crate::cpu::transpose::transpose_block;
 
 /// It divides the sides of ImageNet's maps, and leaves registers for a line of seven weights.
 const STRIP: usize = 7;
+
+const CACHED_VALUES: usize = 3 << 19;
 
 /// A group is one channel alone, a part of a vector, or a whole one.
 const ALONE: u8 = 0;
@@ -44,8 +47,11 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, output: &mut RowsMut) -> Result<()> {
     zeros.fill(0.0);
     let Filter { inputs, kernel, axes: [_, across], .. } = layer.filter;
     let fills_vector = inputs == lanes(cpu.level);
+    let all_pixels = output.shape()[0];
+    let is_large = input.shape()[0] * channels > CACHED_VALUES;
+    let whole = [input, output.view()].map(|map| if is_large { Ahead::of(map) } else { Ahead::NOTHING });
     output.for_each_band(cpu, layer.size[1], |pixels, mut output| {
-        let band = Band { cpu, layer, input, zeros: &zeros, pixels };
+        let band = Band { cpu, layer, input, zeros: &zeros, pixels, all_pixels, whole };
         dispatch!(cpu.level, simd => match (inputs, kernel[1], across.stride, across.dilation) {
             (1, 3, 1, 1) => band.write::<_, 3, 1, ALONE>(simd, &mut output),
             (1, 3, 2, 1) => band.write::<_, 3, 2, ALONE>(simd, &mut output),
@@ -68,6 +74,9 @@ struct Band<'a> {
     input: Rows<'a>,
     zeros: &'a [f32],
     pixels: Range<usize>,
+    all_pixels: usize,
+    /// The input and the output, unless they are small enough to be in the cache.
+    whole: [Ahead; 2],
 }
 
 /// The input pixels that a strip reads for a run of `TAPS` neighbouring taps. With one tap, there is one for each
@@ -91,6 +100,7 @@ impl Band<'_> {
             // The last strip overlaps the one before it, where the line is long enough.
             for left in (0..width).step_by(STRIP).map(|left| left.min(width.saturating_sub(STRIP))) {
                 self.locate::<TAPS, STRIDE>((self.pixels.start + first) / width, left, &mut runs);
+                let ahead = self.upcoming(self.pixels.start + first + left);
                 let strip = first + left..first + width.min(left + STRIP);
                 let epilogue = epilogue
                     .part(self.pixels.start + strip.start..self.pixels.start + strip.end, 0..channels);
@@ -103,6 +113,7 @@ impl Band<'_> {
                             simd,
                             &runs,
                             filter.inputs,
+                            ahead,
                             &epilogue,
                             &mut output,
                         )
@@ -114,6 +125,15 @@ impl Band<'_> {
         Ok(())
     }
 
+    /// What a strip at this pixel fetches for the next line: as many input pixels as it moves over, and its outputs.
+    fn upcoming(&self, pixel: usize) -> [Ahead; 2] {
+        let (reach, width) = (self.layer.filter.kernel[0] / 2, self.layer.size[1]);
+        let shares = |whole: Ahead, lines: usize| {
+            whole.shares(pixel + lines * width..pixel + lines * width + STRIP, self.all_pixels)
+        };
+        [shares(self.whole[0], reach + 1), shares(self.whole[1], 1)]
+    }
+
     #[inline(always)]
     fn locate<const TAPS: usize, const STRIDE: usize>(
         &self,
@@ -122,24 +142,19 @@ impl Band<'_> {
         runs: &mut ScratchList<Run>,
     ) {
         let Layer { filter: Filter { inputs, kernel, axes: [down, across], .. }, size, .. } = *self.layer;
-        let ([height, width], image) = (self.layer.source.size, line / size[0]);
+        let image = line / size[0];
         let (top, step) = ((line - image * size[0]) * down.stride, if TAPS == 1 { across.stride } else { 1 });
         runs.clear();
         for row in 0..kernel[0] {
             let y = (top + row * down.dilation).wrapping_sub(down.padding);
-            let is_inside = y < height;
             for column in (0..kernel[1]).step_by(TAPS) {
                 let start = (left * across.stride + column * across.dilation).wrapping_sub(across.padding);
                 let weights =
                     self.layer.weight[(row * kernel[1] + column) * inputs * self.zeros.len()..].as_ptr();
-                let mut run = Run { weights, pixels: [self.zeros.as_ptr(); _] };
-                for (index, pixel) in run.pixels[..(STRIP - 1) * STRIDE + TAPS].iter_mut().enumerate() {
-                    let x = start.wrapping_add(index * step);
-                    if is_inside && x < width {
-                        *pixel = self.input.row((image * height + y) * width + x).as_ptr();
-                    }
-                }
-                runs.push(run);
+                runs.push(Run { weights, pixels: [self.zeros.as_ptr(); _] });
+                let last = runs.len() - 1;
+                let pixels = &mut runs[last].pixels[..(STRIP - 1) * STRIDE + TAPS];
+                self.layer.source.point_along(self.input, [image, y, start], step, pixels);
             }
         }
     }
@@ -151,6 +166,7 @@ unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const GRO
     simd: S,
     runs: &[Run],
     members: usize,
+    mut ahead: [Ahead; 2],
     epilogue: &Epilogue,
     output: &mut RowsMut,
 ) {
@@ -158,7 +174,10 @@ unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const GRO
     let zero = S::f32s::splat(simd, 0.0);
     // The bytes of the first member of each lane's group.
     let leaders = S::u32s::from_fn(simd, |lane| (lane & !(members - 1)) as u32 * 0x0404_0404 + 0x0302_0100);
+    let paces = [ahead[0].pace(channels / S::f32s::LEN), ahead[1].pace(channels / S::f32s::LEN)];
     for channel in covering::<S>(channels) {
+        ahead[0].fetch(paces[0]);
+        ahead[1].fetch(paces[1]);
         let mut sums = [zero; STRIP];
         for run in runs {
             for member in 0..members {

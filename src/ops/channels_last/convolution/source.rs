@@ -38,6 +38,37 @@ impl<'a> Source<'a> {
         (place.len() == channels.len()).then_some(rows)
     }
 
+    /// Points to pixels of one line of a `piece`, `step` apart. It skips those outside the map, whose line or column
+    /// may have wrapped below 0.
+    #[inline(always)]
+    pub fn point_along(
+        &self,
+        piece: Rows,
+        [image, y, left]: [usize; 3],
+        step: usize,
+        pixels: &mut [*const f32],
+    ) {
+        let [height, width] = self.size;
+        if y >= height {
+            return;
+        }
+        let line = piece.rows((image * height + y) * width..(image * height + y + 1) * width);
+        let is_inside = left < width && (pixels.len() - 1) * step < width - left;
+        let point = |x: usize| line.start().wrapping_add(x * line.stride());
+        if is_inside {
+            return pixels
+                .iter_mut()
+                .enumerate()
+                .for_each(|(index, pixel)| *pixel = point(left + index * step));
+        }
+        for (index, pixel) in pixels.iter_mut().enumerate() {
+            let x = left.wrapping_add(index * step);
+            if x < width {
+                *pixel = point(x);
+            }
+        }
+    }
+
     pub fn copy_to(&self, level: Level, pixels: Range<usize>, channels: Range<usize>, to: &mut RowsMut) {
         dispatch!(level, simd => for (piece, place) in self.pieces(channels) {
             let mut to = to.columns(place);

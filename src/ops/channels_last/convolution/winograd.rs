@@ -175,19 +175,19 @@ impl Task<'_> {
     #[inline(always)]
     fn transform_input<S: Simd>(&self, simd: S, group: usize, patches: &mut Stack) {
         let Filter { inputs, axes: [down, across], .. } = self.layer.filter;
-        let ([height, width], pitch) = (self.layer.source.size, patches.pitch);
+        let pitch = patches.pitch;
         let zero = S::f32s::splat(simd, 0.0);
         for (piece, place) in self.layer.source.pieces(group * inputs..(group + 1) * inputs) {
             for (patch, &[image, top, left]) in self.corners.iter().enumerate() {
                 let mut pixels = [[self.zeros.as_ptr(); 6]; 6];
+                let [top, left] = [top.wrapping_sub(down.padding), left.wrapping_sub(across.padding)];
                 for (i, pixels) in pixels.iter_mut().enumerate() {
-                    let y = (top + i * down.dilation).wrapping_sub(down.padding);
-                    for (j, pixel) in pixels.iter_mut().enumerate() {
-                        let x = (left + j * across.dilation).wrapping_sub(across.padding);
-                        if y < height && x < width {
-                            *pixel = piece.row((image * height + y) * width + x).as_ptr();
-                        }
-                    }
+                    self.layer.source.point_along(
+                        piece,
+                        [image, top.wrapping_add(i * down.dilation), left],
+                        across.dilation,
+                        pixels,
+                    );
                 }
                 let first = patch * patches.stride + place.start;
                 let target = patches.values[first..][..(POSITIONS - 1) * pitch + place.len()].as_mut_ptr();
@@ -255,7 +255,8 @@ impl Task<'_> {
         output: &RowsMut,
     ) {
         let Grid { size: [height, width], dilations: [down, across], .. } = self.grid;
-        let epilogue = self.layer.epilogue.part(0..output.shape()[0], channels.clone());
+        let mut epilogue = self.layer.epilogue.part(0..output.shape()[0], channels.clone());
+        let residual = epilogue.residual;
         let (zero, lanes) = (S::f32s::splat(simd, 0.0), S::f32s::LEN);
         let mut halfway = [[[zero; 6]; 4]; 16];
         let halfway = &mut halfway[..channels.len().div_ceil(lanes)];
@@ -274,10 +275,10 @@ impl Task<'_> {
             }
             let count = (0..4).filter(|j| left + j * across < width).count();
             for i in (0..4).filter(|i| top + i * down < height) {
-                let pixels = [(image * height + top + i * down) * width + left, count, across];
+                let first = (image * height + top + i * down) * width + left;
+                epilogue.residual = residual.map(|residual| residual.stepped(first, count, across));
                 // SAFETY: they are pixels of one of the task's patches.
-                let (mut output, epilogue) =
-                    (unsafe { output.share(pixels, channels.clone()) }, epilogue.stepped(pixels));
+                let mut output = unsafe { output.share([first, count, across], channels.clone()) };
                 for (vector, lines) in halfway.iter().enumerate() {
                     epilogue.store(simd, backward::<S>(lines[i]), vector * lanes, &mut output);
                 }
