@@ -124,6 +124,17 @@ def test_only_the_edges_are_transposed(packed_ops, layer):
     assert (ops["MoveChannels"], ops["Transpose"]) == (2, 0)
 
 
+def test_a_shuffle_of_channels_stays_in_the_layout(packed_ops):
+    net = Network(WIDTH)
+    y = net.conv("x", WIDTH)
+    sides = net.op("Slice", net.op("Shape", y), *(net.constant(np.array([at])) for at in (2, 4)))
+    grouped = net.op(
+        "Reshape", y, net.op("Concat", net.constant(np.array([0, 2, WIDTH // 2])), sides, axis=0)
+    )
+    shuffled = net.op("Reshape", net.op("Transpose", grouped, perm=[0, 2, 1, 3, 4]), net.op("Shape", y))
+    assert packed_ops(net.model([net.conv(shuffled, WIDTH)]), image(), edges=True)["MoveChannels"] == 2
+
+
 @pytest.mark.parametrize("network", [mobilenet_v2, lambda: unet((8, 16))], ids=["mobilenet", "unet"])
 def test_no_layer_of_a_whole_network_is_left_to_onnx_runtime(packed_ops, network):
     ops = packed_ops(network(), image(3, (32, 48)), edges=True)

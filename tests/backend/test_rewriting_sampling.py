@@ -37,7 +37,7 @@ def standard(op, inputs, opset, **attributes):
 def test_deform_conv(ops_run, layer, absent):
     tensors = {name: array for name, array in layer.tensors().items() if name not in absent}
     ops = ops_run(layer.standard(tensors), graphs.feed(tensors, ("weight", "bias")))
-    assert ops == {"FusedDeformConv" if absent else "MMCVModulatedDeformConv2d": 1}
+    assert ops == {"FusedDeformConv": 1}
 
 
 @pytest.mark.parametrize(

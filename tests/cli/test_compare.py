@@ -28,11 +28,14 @@ def negation(name="y", dtype="f4"):
 def test_a_model_agrees_with_itself_and_the_fusions_are_named(compare):
     found = compare("cpu", status=0)
     assert found["first_divergence"] is None
-    assert [(row["node"], row["max_error"]) for row in found["layers"]] == [(name, 0) for name in NODES]
+    assert [row["node"] for row in found["layers"]] == list(NODES)
     assert [row["tensor"] for row in found["outputs"]] == [OUTPUT]
     assert found["fusions_off"]["Relu"] == 2 and "Conv" not in found["fusions_off"]
     # Only our rewriting can fold an activation into the custom op.
-    assert compare("cpu", "--no-rewriting", status=0)["fusions_off"].get("Relu", 0) < 2
+    plain = compare("cpu", "--no-rewriting", status=0)
+    assert plain["fusions_off"].get("Relu", 0) < 2
+    # Both sides then have the same kernels. Ours round otherwise than ONNX Runtime's.
+    assert [(row["node"], row["max_error"]) for row in plain["layers"]] == [(name, 0) for name in NODES]
 
 
 def test_a_changed_weight_spreads_downstream_unless_isolated(compare):

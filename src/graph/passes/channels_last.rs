@@ -17,6 +17,7 @@ pub fn lay_out(patch: &Patch, context: &Context) -> Option<()> {
     let is_for_cpu = context.target == Target::Cpu;
     match patch.node {
         node if node.is("Transpose") && is_for_cpu => transposes::merge(patch).or_else(|| recognize(patch)),
+        node if node.is("Reshape") && is_for_cpu && transposes::shuffle(patch).is_some() => Some(()),
         node if node.is_standard() => layers::follow(patch, is_for_cpu),
         _ if is_for_cpu => cpu_convolutions::settle(patch).or_else(|| layers::follow_ours(patch)),
         _ => gpu_convolutions::settle(patch, context),
@@ -71,7 +72,9 @@ pub fn finish_moved(patch: &Patch, moved: Node) -> Option<()> {
 
 /// Finishes a patch that has made its outputs' twins.
 pub fn finish_with_twins(patch: &Patch, twins: Vec<Id>) -> Option<()> {
-    for (twin, &output) in twins.into_iter().zip(&patch.node.outputs) {
+    for (twin, &output) in
+        twins.into_iter().zip(&patch.node.outputs).filter(|(_, output)| patch.is_read(**output))
+    {
         patch.lay_out_channels_last(twin);
         patch.push(Node { outputs: vec![output], ..transposes::reordering(twin, &MOVED_AXES) });
     }

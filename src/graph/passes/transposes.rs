@@ -1,7 +1,7 @@
 //! Transposes that undo each other, also across the Reshape between a map and its tokens.
 
 use super::Context;
-use super::channels_last::{MOVED_AXES, TO_CHANNELS_LAST, twin};
+use super::channels_last::{MOVED_AXES, TO_CHANNELS_LAST, finish_moved, twin};
 use crate::graph::facts::Size;
 use crate::graph::{Graph, Id, Node, Patch};
 use crate::tensor::DType;
@@ -63,6 +63,23 @@ pub fn tokens_as_map(patch: &Patch, map: Id) -> Option<Id> {
     let fits =
         own == [images, channels] && patch.elements(sizes)?[1..].iter().all(|size| size.number() != Some(0));
     fits.then(|| patch.op("Reshape", &[tokens, patch.op("Gather", &[sizes, patch.list(&TO_CHANNELS_LAST)])]))
+}
+
+/// ShuffleNet cuts a map's channels into groups, transposes those, and merges them again.
+pub fn shuffle(patch: &Patch) -> Option<()> {
+    let [shuffled] = patch.node.outputs[..] else { return None };
+    let grouped = patch.before_transpose(patch.node.input(0)?, &[0, 2, 1, 3, 4])?;
+    let map = patch.before(grouped, "Reshape")?;
+    let ([images, groups, each, height, width], twin) = (patch[grouped].sizes()?, twin(patch, map)?);
+    let [groups, each] = [groups.number()?, each.number()?];
+    let channels = Size::fixed(groups.checked_mul(each).filter(|_| groups.min(each) > 0)?);
+    [map, shuffled]
+        .iter()
+        .all(|&own| patch[own].sizes() == Some([images, &channels, height, width]))
+        .then_some(())?;
+    let grouped = patch.op("Reshape", &[twin, patch.list(&[0, 0, 0, groups, each])]);
+    let swapped = patch.add(reordering(grouped, &[0, 1, 2, 4, 3]));
+    finish_moved(patch, Node::standard("Reshape", &[swapped, patch.list(&[0, 0, 0, groups * each])]))
 }
 
 /// ORT's own Transpose takes one thread for these.

@@ -47,6 +47,7 @@ pub fn widen(patch: &Patch, context: &Context) -> Option<()> {
             ..Node::standard("Cast", &[*output]).with("to", F16 as i64)
         });
     }
+    casts.retain(|cast| patch.is_read(cast.outputs[0]));
     std::iter::once(wide).chain(casts).for_each(|node| patch.push(node));
     Some(())
 }
