@@ -174,19 +174,29 @@ pub fn zero_square<S: Simd>(simd: S) -> Square<S> {
     [S::f32s::splat(simd, 0.0); MAX_LANES]
 }
 
-/// A loop of a constant `count`, up to 20, that is certain to be unrolled, so that what it indexes can stay in registers.
+/// Calls a closure with each index under a constant count, up to 20, in a loop that is certain to be unrolled.
+/// What it indexes can then stay in registers.
+macro_rules! unrolled {
+    ($count:expr, $body:expr) => {
+        unrolled!($count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19)
+    };
+    ($count:expr, $body:expr, $($index:literal)*) => {{
+        const { assert!($count <= 20) };
+        let mut body = $crate::cpu::simd::as_body($body);
+        $(if const { $index < $count } { body($index) })*
+    }};
+}
+pub(crate) use unrolled;
+
+/// Gives a closure's argument its type.
 #[inline(always)]
-pub fn unrolled(count: usize, mut body: impl FnMut(usize)) {
-    macro_rules! turns {
-        ($($index:literal)*) => { $(if $index < count { body($index) })* };
-    }
-    assert!(count <= 20);
-    turns!(0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19);
+pub(crate) fn as_body(body: impl FnMut(usize)) -> impl FnMut(usize) {
+    body
 }
 
 #[inline(always)]
 pub fn for_each_lane<S: Simd>(body: impl FnMut(usize)) {
-    unrolled(S::f32s::LEN, body);
+    unrolled!(S::f32s::LEN, body);
 }
 
 #[inline(always)]

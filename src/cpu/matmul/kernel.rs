@@ -299,7 +299,7 @@ unsafe fn finish<S: Simd, const ROWS: usize, const VECTORS: usize, const RAGGED:
         }
     }
     let rest = target.shape()[1] % lanes;
-    unrolled(
+    unrolled!(
         ROWS,
         #[inline(always)]
         |row| {

@@ -94,7 +94,8 @@ pub fn attend(
             // The padding's columns are multiplied too, since whole vectors are quicker.
             let mut scores = RowsMut::new(scores, [count, stride], stride);
             multiply(cpu, Left::Stored(query), key, &mut scores)?;
-            let masks = [0, 1].map(|index| operands.masks.get(index).map(|mask| mask.rows([entry, head], own.clone())));
+            let mask = |index: usize| Some(operands.masks.get(index)?.rows([entry, head], own.clone()));
+            let masks = [mask(0), mask(1)];
             let mut shares = [0.0; BAND_ROWS.end];
             let shares = &mut shares[..count];
             dispatch!(cpu.level, simd => soften(simd, &mut scores, (operands.scale, masks, keys), shares));
@@ -108,7 +109,8 @@ pub fn attend(
             dispatch!(cpu.level, _ => for (row, share) in shares.iter().copied().enumerate() {
                 output.row(row).iter_mut().for_each(|value| *value *= share);
                 if let Some(weights) = &mut weights {
-                    weights.row(row).iter_mut().zip(scores.row(row)).for_each(|(to, from)| *to = *from * share);
+                    let pairs = weights.row(row).iter_mut().zip(scores.row(row));
+                    pairs.for_each(|(weight, score)| *weight = *score * share);
                 }
             });
         }

@@ -194,7 +194,9 @@ impl Resize {
                     if shape[3] == channels {
                         copy(simd, source, pixel);
                     } else {
-                        pixel.iter_mut().enumerate().for_each(|(channel, value)| *value = source[along.nearest(channel)]);
+                        for (channel, value) in pixel.iter_mut().enumerate() {
+                            *value = source[along.nearest(channel)];
+                        }
                     }
                 }
             });

@@ -70,7 +70,7 @@ pub fn normalize_sums(
             let sum = sums.as_ref().map_or(&mut *room, |sums| unsafe { sums.part(place.clone()) });
             let terms = sum.iter_mut().zip(&input[place.clone()]);
             match residual {
-                Some(residual) => terms.zip(&residual[place]).for_each(|((sum, x), residual)| *sum = x + residual),
+                Some(residual) => terms.zip(&residual[place]).for_each(|((sum, x), y)| *sum = x + y),
                 None => terms.for_each(|(sum, x)| *sum = *x),
             }
             let (mean, variance) = moments(simd, sum);

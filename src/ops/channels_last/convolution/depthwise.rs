@@ -187,7 +187,7 @@ unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const GRO
                     *weight =
                         unsafe { read(simd, run.weights.add((tap * members + member) * channels + channel)) };
                 }
-                unrolled(
+                unrolled!(
                     (STRIP - 1) * STRIDE + TAPS,
                     #[inline(always)]
                     |index| {

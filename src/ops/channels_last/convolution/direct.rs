@@ -30,7 +30,8 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, output: &mut RowsMut) -> Result<()> {
                 return with_pixels(cpu, layer, pixels.clone(), channels, |left| part.multiply(group, left));
             };
             part.multiply(group, Left::Filled(&|rows, depth, block| {
-                dispatch!(cpu.level, simd => copy_windows(simd, layer, channels.clone(), &corners[rows], depth, block));
+                let (channels, corners) = (channels.clone(), &corners[rows]);
+                dispatch!(cpu.level, simd => copy_windows(simd, layer, channels, corners, depth, block));
             }))
         })
     })
