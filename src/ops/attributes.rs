@@ -25,11 +25,6 @@ impl From<HostTensor> for Attribute {
 pub struct Attributes<'a>(pub &'a dyn Fn(&str) -> Option<Attribute>);
 
 impl Attributes<'_> {
-    /// The first of several spellings that the node uses, or the last if it uses none.
-    pub fn spelling<'n>(&self, names: &[&'n str]) -> &'n str {
-        names.iter().find(|name| self.0(name).is_some()).or(names.last()).copied().unwrap_or_default()
-    }
-
     /// Whole numbers, which some exporters write as floats.
     pub fn ints(&self, name: &str) -> Result<Option<Vec<i64>>> {
         match self.0(name) {

@@ -7,11 +7,11 @@ use tracing::{info, warn};
 
 use super::adapter::with_pool_size;
 use super::missing_ops::OpUse;
-use super::prepared::Prepared;
+use super::prepared::Loadable;
 use super::{Runtime, SessionOptions, runner};
 use crate::cpu::available_threads;
 use crate::cuda::hold_off_captures;
-use crate::graph::{self, Extent, OnnxFile, Rows, Signature};
+use crate::graph::{Extent, OnnxFile, Rows, Signature};
 use crate::memory::host;
 use crate::tensor::DType;
 use crate::workarounds::ort::{LoadingTurn, messages, search_briefly};
@@ -48,8 +48,8 @@ impl Session {
 
         options.op_libraries = open_op_libraries(runtime, &file, &options)?;
         let mut signature = Signature::of(&file.model);
-        let (model, rows) = Prepared::new(runtime, file, &mut options, uses_tensorrt)?;
-        let has_static_shapes = graph::has_static_output_shapes(&model.file.model);
+        let model = Loadable::new(runtime, file, &mut options)?;
+        let has_static_shapes = model.has_static_shapes;
         // Otherwise each run would reserve the first run's sizes, and then take its own as well.
         options.memory_pattern.get_or_insert(has_static_shapes);
         if let Some(gpu) = options.gpu.as_mut().filter(|_| !has_static_shapes) {
@@ -57,7 +57,7 @@ impl Session {
         }
         let mut obstacle = options
             .cuda_graphs
-            .then(|| runner::obstacle(runtime, &model.file.model, &signature, &options))
+            .then(|| runner::obstacle(runtime, &signature, &options).or(model.replay_obstacle.clone()))
             .flatten();
         options.cuda_graphs &= obstacle.is_none();
         let commit = |options: &SessionOptions| {
@@ -83,6 +83,7 @@ impl Session {
         obstacle.inspect(|reason| runner::log_refusal(&options, reason));
         turn.note_success();
 
+        let rows = model.rows.clone();
         drop(model);
         add_inferred_types(&mut signature, &inner);
         // Loading has freed several copies of the weights.
