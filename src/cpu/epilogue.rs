@@ -142,7 +142,8 @@ impl Activation {
     }
 }
 
-/// Each step of a curve waits for the one before, so several of the processor's vectors go through it together.
+/// Each step of a curve waits for the one before, so several of the processor's vectors go through it
+/// together.
 #[inline(always)]
 fn update<S: Simd>(simd: S, values: &mut RowsMut, change: impl Fn(f32x16<S>) -> f32x16<S>) {
     let mut values = values.as_few_rows();
@@ -176,7 +177,8 @@ fn add(level: Level, addend: Rows, values: &mut RowsMut) {
 
 /// `activation(sums + bias + residual)`, or `activation(sums + bias) + residual`.
 ///
-/// A kernel does the linear part while its sums are in registers, and has the rest done while they are in the cache.
+/// A kernel does the linear part while its sums are in registers, and has the rest done while they are in the
+/// cache.
 #[derive(Clone, Copy)]
 pub struct Epilogue<'a> {
     pub bias: Option<&'a [f32]>,

@@ -196,7 +196,8 @@ impl<'a> RowsMut<'a> {
 
     /// Runs `task` in parallel on blocks of the matrix, with each one's rows and columns.
     ///
-    /// A block is `width` columns wide, and runs from row `bound(i)` to row `bound(i + 1)`, for `i` under `bands`.
+    /// A block is `width` columns wide, and runs from row `bound(i)` to row `bound(i + 1)`, for `i` under
+    /// `bands`.
     pub fn for_each_block(
         &mut self,
         cpu: &Cpu,

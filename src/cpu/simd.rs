@@ -54,7 +54,8 @@ pub fn load_partial<S: Simd>(simd: S, values: &[f32]) -> S::f32s {
         return load(simd, values);
     }
     #[cfg(target_arch = "x86_64")]
-    // SAFETY: each level has its instruction and vectors of that size, and only the lanes of `values` are read.
+    // SAFETY: each level has its instruction and vectors of that size, and only the lanes of `values` are
+    // read.
     unsafe {
         match simd.level() {
             Level::Avx512(_) => {
@@ -81,7 +82,8 @@ pub fn store_partial<S: Simd>(vector: S::f32s, values: &mut [f32]) {
     }
     #[cfg(target_arch = "x86_64")]
     if let Level::Avx512(_) = vector.token().level() {
-        // SAFETY: the level has that instruction and vectors of that size, and only the lanes of `values` are written.
+        // SAFETY: the level has that instruction and vectors of that size, and only the lanes of `values` are
+        // written.
         return unsafe {
             x86::_mm512_mask_storeu_ps(values.as_mut_ptr(), (1 << values.len()) - 1, transmute_copy(&vector))
         };
@@ -123,7 +125,8 @@ pub fn covering<S: Simd>(len: usize) -> impl Iterator<Item = usize> {
 #[inline(always)]
 pub unsafe fn read<S: Simd>(_: S, address: *const f32) -> S::f32s {
     const { assert!(size_of::<S::f32s>() == S::f32s::LEN * size_of::<f32>()) };
-    // SAFETY: as the caller promises. A vector is its lanes and a token of no size, which the argument attests.
+    // SAFETY: as the caller promises. A vector is its lanes and a token of no size, which the argument
+    // attests.
     unsafe { address.cast::<S::f32s>().read_unaligned() }
 }
 
@@ -174,16 +177,17 @@ pub fn zero_square<S: Simd>(simd: S) -> Square<S> {
     [S::f32s::splat(simd, 0.0); MAX_LANES]
 }
 
-/// Calls a closure with each index under a constant count, up to 20, in a loop that is certain to be unrolled.
+/// Calls a closure with each index under a constant count, up to 20, in a loop that is certain to be
+/// unrolled.
 /// What it indexes can then stay in registers.
 macro_rules! unrolled {
-    ($count:expr, $body:expr) => {
-        unrolled!($count, $body, 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19)
+    ($count:expr, $body:expr $(,)?) => {
+        unrolled!($count, $body; 0 1 2 3 4 5 6 7 8 9 10 11 12 13 14 15 16 17 18 19)
     };
-    ($count:expr, $body:expr, $($index:literal)*) => {{
+    ($count:expr, $body:expr; $($index:literal)+) => {{
         const { assert!($count <= 20) };
         let mut body = $crate::cpu::simd::as_body($body);
-        $(if const { $index < $count } { body($index) })*
+        $(if const { $index < $count } { body($index) })+
     }};
 }
 pub(crate) use unrolled;

@@ -25,8 +25,8 @@ pub fn precision(attributes: &Attributes) -> Result<Precision> {
 
 pub struct Weight {
     pub input: usize,
-    /// The attribute `weight_shape`. With it, the graph holds the packed form in the weight's place, and nothing
-    /// is kept twice.
+    /// The attribute `weight_shape`. With it, the graph holds the packed form in the weight's place, and
+    /// nothing is kept twice.
     plain_shape: Option<Vec<usize>>,
     /// Otherwise the packed form of a constant, and where in the tensor it starts on a cache line.
     kept: Option<(HostTensor, usize)>,

@@ -65,7 +65,8 @@ fn ints<const N: usize>(sizes: [usize; N]) -> [i64; N] {
 
 #[test]
 fn convolutions_match() {
-    // Sums of up to 2 are rounded to f16 before a residual that broadcasts, or an activation that cuDNN lacks.
+    // Sums of up to 2 are rounded to f16 before a residual that broadcasts, or an activation that cuDNN
+    // lacks.
     check("ChannelsLastConv", 2f64.powi(-10), |rng| {
         let ([images, height, width, inputs], groups) = (shape(rng), [1, 1, 3][rng.usize(..3)]);
         let (outputs, kernel, stride) = (groups * channels(rng), pair(1..4, rng), pair(1..3, rng));

@@ -1,7 +1,7 @@
 //! The innermost loops: rows times one panel of weights, a tile of registers at a time.
 //!
-//! A step of depth is one 32-bit word, which holds a float or a pair of 16-bit integers. So both precisions have
-//! the same loops: broadcast a word of each row, and multiply it by a few vectors of the panel.
+//! A step of depth is one 32-bit word, which holds a float or a pair of 16-bit integers. So both precisions
+//! have the same loops: broadcast a word of each row, and multiply it by a few vectors of the panel.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
@@ -155,7 +155,8 @@ unsafe fn sum<S: Simd, const ROWS: usize, const VECTORS: usize, const PAIRS: boo
     let (lanes, stride) = (S::f32s::LEN, product.left.stride());
     let steps = product.left.shape()[1] - usize::from(PAIRS);
     let (mut sums, mut ahead) = ([[S::f32s::splat(simd, 0.0); VECTORS]; ROWS], progress.ahead);
-    // SAFETY: each step reads one word of each of the tile's rows and one row of the panel, and so do the scales.
+    // SAFETY: each step reads one word of each of the tile's rows and one row of the panel, and so do the
+    // scales.
     unsafe {
         let (mut left, mut right) = (product.left.start().add(progress.row * stride), product.panel.as_ptr());
         for _ in 0..steps / UNROLLED {
@@ -210,7 +211,8 @@ unsafe fn step<S: Simd, const ROWS: usize, const VECTORS: usize, const PAIRS: bo
 /// Adds the products of two pairs of 16-bit integers to a 32-bit one, in each lane.
 #[inline(always)]
 fn add_pairs<S: Simd>(simd: S, left: S::f32s, right: S::f32s, sums: S::f32s) -> S::f32s {
-    // Left to itself, the compiler reorders loads and additions until the sums no longer fit in the registers.
+    // Left to itself, the compiler reorders loads and additions until the sums no longer fit in the
+    // registers.
     #[cfg(target_arch = "x86_64")]
     match simd.level() {
         // SAFETY: the level has those instructions, and vectors of that size.

@@ -1,5 +1,6 @@
-//! The matrix product behind convolutions, linear layers and attention: rows of pixels or tokens, times packed
-//! weights, with an epilogue. Vectors run along the weights' columns, so results have their channels last.
+//! The matrix product behind convolutions, linear layers and attention: rows of pixels or tokens, times
+//! packed weights, with an epilogue. Vectors run along the weights' columns, so results have their channels
+//! last.
 
 mod ahead;
 mod kernel;
@@ -80,7 +81,8 @@ pub struct Part<'a> {
 }
 
 impl Part<'_> {
-    /// Has the next band's share of `input` fetched, which the rows go through in order, reading `lead` rows ahead.
+    /// Has the next band's share of `input` fetched, which the rows go through in order, reading `lead` rows
+    /// ahead.
     pub fn fetch_from(&mut self, input: Ahead, lead: usize) {
         let next = self.rows.end + lead;
         self.upcoming[0] = input.shares(next..next + self.rows.len(), self.all_rows);
@@ -116,7 +118,8 @@ pub fn multiply(cpu: &Cpu, left: Left, right: Packed, output: &mut RowsMut) -> R
     multiply_from(cpu, left, (right, 0), [Ahead::NOTHING; 3], Epilogue::NONE, output)
 }
 
-/// By the columns from `first` on, where a panel must start. `upcoming` is an input, an output and a residual.
+/// By the columns from `first` on, where a panel must start. `upcoming` is an input, an output and a
+/// residual.
 fn multiply_from(
     cpu: &Cpu,
     left: Left,
@@ -171,7 +174,8 @@ struct Room<'a> {
     values: Option<Scratch<'a, f32>>,
     packing: Packing,
     rows: usize,
-    /// Of the block's rows, and of the staged ones after them. The extra line spreads rows over the cache's sets.
+    /// Of the block's rows, and of the staged ones after them. The extra line spreads rows over the cache's
+    /// sets.
     strides: [usize; 2],
 }
 

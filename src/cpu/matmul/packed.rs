@@ -16,8 +16,8 @@ use crate::cpu::transpose::transpose_block;
 /// The most words of depth that are multiplied at once. On AVX2 their panel takes half of the L1 cache.
 pub(super) const BLOCK_WORDS: usize = 256;
 
-/// Panels of a few vectors of columns lie one after another, each padded with zeros to whole vectors. A panel has a
-/// row for each word of depth. The depth is cut into blocks, and in int16 a row of scales follows each.
+/// Panels of a few vectors of columns lie one after another, each padded with zeros to whole vectors. A panel
+/// has a row for each word of depth. The depth is cut into blocks, and in int16 a row of scales follows each.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Packing {
     pub precision: Precision,
@@ -83,7 +83,8 @@ impl Packing {
         (column * self.panel_rows..(column + width) * self.panel_rows, width)
     }
 
-    /// Packs a matrix that has a row for each column, as weights do. It may hold several groups, one after another.
+    /// Packs a matrix that has a row for each column, as weights do. It may hold several groups, one after
+    /// another.
     pub fn pack_transposed(&self, cpu: &Cpu, matrix: Rows, packed: &mut [f32]) -> Result<()> {
         assert!(matrix.shape() == [packed.len() / self.words() * self.columns, self.depth]);
         for (group, packed) in packed.chunks_exact_mut(self.words()).enumerate() {

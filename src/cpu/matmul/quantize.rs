@@ -1,7 +1,7 @@
 //! Block-scaled int16: a row or a column of a block is scaled by its own length, and rounded.
 //!
-//! A row's integers are then a vector shorter than 2^15, and a column's one shorter than 2^16. By Cauchy-Schwarz no
-//! partial sum of their products reaches 2^31, whatever the data.
+//! A row's integers are then a vector shorter than 2^15, and a column's one shorter than 2^16. By
+//! Cauchy-Schwarz no partial sum of their products reaches 2^31, whatever the data.
 
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};

@@ -82,7 +82,11 @@ pub fn attend(
         let mut room = cpu.scratch(&[by_keys.words() + by_values.words() + band * stride])?;
         let (key_words, rest) = room.split_at_mut(by_keys.words());
         let (value_words, scores) = rest.split_at_mut(by_values.words());
-        by_keys.pack_transposed(cpu, operands.key.rows(tokens.clone()).columns(channels.clone()), key_words)?;
+        by_keys.pack_transposed(
+            cpu,
+            operands.key.rows(tokens.clone()).columns(channels.clone()),
+            key_words,
+        )?;
         by_values.pack(cpu.level, operands.value.rows(tokens).columns(value_channels.clone()), value_words);
         let key = Packed { packing: by_keys, words: key_words };
         let value = Packed { packing: by_values, words: value_words };
@@ -126,7 +130,8 @@ fn queries_per_task(heads: usize, queries: usize, threads: usize) -> usize {
     queries.div_ceil(cuts).max(FEWEST).next_multiple_of(TILE_ROWS)
 }
 
-/// Scales and masks the first `keys` scores of each row, and makes them a softmax that lacks its row's `share`.
+/// Scales and masks the first `keys` scores of each row, and makes them a softmax that lacks its row's
+/// `share`.
 #[inline(always)]
 fn soften<S: Simd>(
     simd: S,

@@ -1,4 +1,5 @@
-//! Attention on `[batch, tokens, channels]` tensors as linear layers write them, so that no Transpose is needed.
+//! Attention on `[batch, tokens, channels]` tensors as linear layers write them, so that no Transpose is
+//! needed.
 
 use super::cpu::{Mask, Operands, attend};
 use super::{KEY, QUERY, Sizes, VALUE};
@@ -10,8 +11,8 @@ use crate::{Result, ensure};
 
 /// The heads lie side by side in the channels, or in the `slices` of them that the three inputs have.
 ///
-/// `bias` and `mask` are both added to the scores. Each broadcasts to `[batch, heads, queries, keys]`, and may also
-/// repeat along the batch, as a mask for each window of an image does.
+/// `bias` and `mask` are both added to the scores. Each broadcasts to `[batch, heads, queries, keys]`, and
+/// may also repeat along the batch, as a mask for each window of an image does.
 pub const PRIVATE: &[Declaration] = &[Declaration {
     inputs: &[
         Port::main("query"),

@@ -1,4 +1,5 @@
-//! Element-wise work in one launch: up to three operands, each read through strides of its own, and an activation.
+//! Element-wise work in one launch: up to three operands, each read through strides of its own, and an
+//! activation.
 
 use fearless_simd::dispatch;
 
@@ -16,7 +17,8 @@ use crate::ops::window::activation;
 use crate::ops::{Call, Declaration, Dim, Op, Port, Shapes};
 use crate::{Result, ensure};
 
-/// `activation(first + second + third)`, or `first * second + third` inside, with broadcasting. Any layout will do.
+/// `activation(first + second + third)`, or `first * second + third` inside, with broadcasting. Any layout
+/// will do.
 pub const COMBINE: Declaration = declare(
     "CombineMaps",
     &[Port::main("first"), Port::main("second").optional(), Port::main("third").optional()],

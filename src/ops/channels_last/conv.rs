@@ -27,8 +27,8 @@ const INPUTS: [Port; RESIDUAL + MOST_PARTS] = {
 
 /// The weight's channels come last too. `pads` are ONNX's four, or two for both ends.
 ///
-/// With `spread`, it is a transposed convolution whose kernel and strides are that block of pixels. Its weight is
-/// then pointwise, with rows in the order of the block's lines, its columns and the channels.
+/// With `spread`, it is a transposed convolution whose kernel and strides are that block of pixels. Its
+/// weight is then pointwise, with rows in the order of the block's lines, its columns and the channels.
 pub const CONV: Declaration = declare("ChannelsLastConv", &INPUTS, Conv::build, |rng| {
     // cuDNN has other kernels for a bias alone.
     let is_bare = rng.get_seed() == 1;

@@ -1,5 +1,5 @@
-//! The layers of a network on tensors whose channels come last, which is how both our CPU kernels and a GPU's tensor
-//! cores read them. Only our own rewriting writes these nodes.
+//! The layers of a network on tensors whose channels come last, which is how both our CPU kernels and a GPU's
+//! tensor cores read them. Only our own rewriting writes these nodes.
 
 mod combine;
 mod conv;
@@ -71,8 +71,8 @@ fn sizes<const N: usize>(attributes: &Attributes, name: &str, least: usize) -> R
     Ok(std::array::from_fn(|index| sizes[index]))
 }
 
-/// Has `write` fill each line of an output of this shape, in parallel. It is given the line's image and row, and
-/// scratch memory of the length asked for.
+/// Has `write` fill each line of an output of this shape, in parallel. It is given the line's image and row,
+/// and scratch memory of the length asked for.
 fn for_each_line(
     cpu: &Cpu,
     (output, [_, height, width, channels]): (&mut [f32], [usize; 4]),

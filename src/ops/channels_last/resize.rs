@@ -16,8 +16,8 @@ use crate::{Result, bail, ensure};
 
 const SIZES: usize = 1;
 
-/// It takes ONNX's attributes. The output's size is ONNX's `sizes`, with the channels second, or else follows from
-/// the attribute `scales`, for the height and the width.
+/// It takes ONNX's attributes. The output's size is ONNX's `sizes`, with the channels second, or else follows
+/// from the attribute `scales`, for the height and the width.
 pub const RESIZE: Declaration = Declaration {
     host_inputs: &[SIZES],
     output_sizes: OutputSizes::FromInputs(&[SIZES]),

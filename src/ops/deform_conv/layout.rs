@@ -40,7 +40,8 @@ impl Layout {
         Ok(Floats::Widened(pixels))
     }
 
-    /// Has `fill` give images of this many pixels and channels with the channels last, and stores them in this order.
+    /// Has `fill` give images of this many pixels and channels with the channels last, and stores them in
+    /// this order.
     pub fn fill(
         self,
         cpu: &Cpu,

@@ -52,7 +52,8 @@ pub fn normalize(
     })
 }
 
-/// Normalises the rows of `input + residual`, with a scale and a bias for each column. `sums` takes those rows.
+/// Normalises the rows of `input + residual`, with a scale and a bias for each column. `sums` takes those
+/// rows.
 pub fn normalize_sums(
     cpu: &Cpu,
     rows: Rows,

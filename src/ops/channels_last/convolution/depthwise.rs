@@ -79,8 +79,8 @@ struct Band<'a> {
     whole: [Ahead; 2],
 }
 
-/// The input pixels that a strip reads for a run of `TAPS` neighbouring taps. With one tap, there is one for each
-/// pixel of the strip, whatever the stride.
+/// The input pixels that a strip reads for a run of `TAPS` neighbouring taps. With one tap, there is one for
+/// each pixel of the strip, whatever the stride.
 struct Run {
     weights: *const f32,
     pixels: [*const f32; 2 * STRIP + 3],
@@ -125,7 +125,8 @@ impl Band<'_> {
         Ok(())
     }
 
-    /// What a strip at this pixel fetches for the next line: as many input pixels as it moves over, and its outputs.
+    /// What a strip at this pixel fetches for the next line: as many input pixels as it moves over, and its
+    /// outputs.
     fn upcoming(&self, pixel: usize) -> [Ahead; 2] {
         let (reach, width) = (self.layer.filter.kernel[0] / 2, self.layer.size[1]);
         let shares = |whole: Ahead, lines: usize| {
@@ -217,7 +218,8 @@ unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const GRO
 #[inline(always)]
 fn pick<S: Simd>(values: S::f32s, bytes: S::u32s) -> S::f32s {
     let values: S::u8s = values.bitcast();
-    // Only AVX-512 has such a group that is wider than a block, and only it moves bytes between blocks quickly.
+    // Only AVX-512 has such a group that is wider than a block, and only it moves bytes between blocks
+    // quickly.
     if S::f32s::LEN > 8 {
         values.swizzle_dyn(bytes.bitcast::<S::u8s>()).bitcast()
     } else {

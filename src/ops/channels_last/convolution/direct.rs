@@ -29,10 +29,13 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, output: &mut RowsMut) -> Result<()> {
             let Some(corners) = &corners else {
                 return with_pixels(cpu, layer, pixels.clone(), channels, |left| part.multiply(group, left));
             };
-            part.multiply(group, Left::Filled(&|rows, depth, block| {
-                let (channels, corners) = (channels.clone(), &corners[rows]);
-                dispatch!(cpu.level, simd => copy_windows(simd, layer, channels, corners, depth, block));
-            }))
+            part.multiply(
+                group,
+                Left::Filled(&|rows, depth, block| {
+                    let (channels, corners) = (channels.clone(), &corners[rows]);
+                    dispatch!(cpu.level, simd => copy_windows(simd, layer, channels, corners, depth, block));
+                }),
+            )
         })
     })
 }

@@ -38,8 +38,8 @@ impl<'a> Source<'a> {
         (place.len() == channels.len()).then_some(rows)
     }
 
-    /// Points to pixels of one line of a `piece`, `step` apart. It skips those outside the map, whose line or column
-    /// may have wrapped below 0.
+    /// Points to pixels of one line of a `piece`, `step` apart. It skips those outside the map, whose line or
+    /// column may have wrapped below 0.
     #[inline(always)]
     pub fn point_along(
         &self,

@@ -3,8 +3,8 @@
 //! Each 6x6 patch of input and each kernel is transformed. The 36 positions are then 36 independent matrix
 //! products, whose rows are patches. The interpolation points are 0, 1, -1, 2, -2 and infinity.
 //!
-//! Kernels are transformed as they are needed, into the cache. Kept, they would take four times the memory, and on
-//! a small map longer to fetch than to compute.
+//! Kernels are transformed as they are needed, into the cache. Kept, they would take four times the memory,
+//! and on a small map longer to fetch than to compute.
 
 use std::ops::Range;
 
