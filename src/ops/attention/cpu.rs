@@ -82,7 +82,11 @@ pub fn attend(
         let mut room = cpu.scratch(&[by_keys.words() + by_values.words() + band * stride])?;
         let (key_words, rest) = room.split_at_mut(by_keys.words());
         let (value_words, scores) = rest.split_at_mut(by_values.words());
-        by_keys.pack_transposed(cpu, operands.key.rows(tokens.clone()).columns(channels.clone()), key_words)?;
+        by_keys.pack_transposed(
+            cpu,
+            operands.key.rows(tokens.clone()).columns(channels.clone()),
+            key_words,
+        )?;
         by_values.pack(cpu.level, operands.value.rows(tokens).columns(value_channels.clone()), value_words);
         let key = Packed { packing: by_keys, words: key_words };
         let value = Packed { packing: by_values, words: value_words };
@@ -94,7 +98,8 @@ pub fn attend(
             // The padding's columns are multiplied too, since whole vectors are quicker.
             let mut scores = RowsMut::new(scores, [count, stride], stride);
             multiply(cpu, Left::Stored(query), key, &mut scores)?;
-            let masks = [0, 1].map(|index| operands.masks.get(index).map(|mask| mask.rows([entry, head], own.clone())));
+            let mask = |index: usize| Some(operands.masks.get(index)?.rows([entry, head], own.clone()));
+            let masks = [mask(0), mask(1)];
             let mut shares = [0.0; BAND_ROWS.end];
             let shares = &mut shares[..count];
             dispatch!(cpu.level, simd => soften(simd, &mut scores, (operands.scale, masks, keys), shares));
@@ -108,7 +113,8 @@ pub fn attend(
             dispatch!(cpu.level, _ => for (row, share) in shares.iter().copied().enumerate() {
                 output.row(row).iter_mut().for_each(|value| *value *= share);
                 if let Some(weights) = &mut weights {
-                    weights.row(row).iter_mut().zip(scores.row(row)).for_each(|(to, from)| *to = *from * share);
+                    let pairs = weights.row(row).iter_mut().zip(scores.row(row));
+                    pairs.for_each(|(weight, score)| *weight = *score * share);
                 }
             });
         }
@@ -124,7 +130,8 @@ fn queries_per_task(heads: usize, queries: usize, threads: usize) -> usize {
     queries.div_ceil(cuts).max(FEWEST).next_multiple_of(TILE_ROWS)
 }
 
-/// Scales and masks the first `keys` scores of each row, and makes them a softmax that lacks its row's `share`.
+/// Scales and masks the first `keys` scores of each row, and makes them a softmax that lacks its row's
+/// `share`.
 #[inline(always)]
 fn soften<S: Simd>(
     simd: S,
