@@ -35,9 +35,11 @@ cfg_if::cfg_if! {
         mod normalize;
         pub mod parameters;
         mod resample;
+        mod resizing;
         mod roi_align;
         mod scan;
         mod slices;
+        mod tails;
         mod weight;
 
         mod registry;

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use super::{
     Declaration, attention, bev_pool, channels_last, deform_attention, deform_conv, grid_sample, indexing,
-    nms, normalize, resample, roi_align, scan,
+    nms, normalize, resample, roi_align, scan, tails,
 };
 
 const FAMILIES: &[&[Declaration]] = &[
@@ -31,6 +31,7 @@ const PRIVATE: &[&[Declaration]] = &[
     nms::PRIVATE,
     roi_align::PRIVATE,
     deform_attention::PRIVATE,
+    tails::OPS,
 ];
 
 pub fn private_registry() -> impl Iterator<Item = &'static Declaration> {

@@ -9,6 +9,7 @@ use std::ptr::{self, NonNull};
 
 use parking_lot::Mutex;
 
+use crate::cpu::prefer_huge_pages;
 use crate::memory::free_ranges::FreeRanges;
 use crate::memory::host;
 use crate::{Error, Result};
@@ -112,6 +113,8 @@ impl Arena {
             // SAFETY: the slabs are ours, and nobody uses them until they are marked as resident.
             unsafe {
                 (libc::mprotect(address, len, libc::PROT_READ | libc::PROT_WRITE) == 0).then_some(())?;
+                // Many systems give huge pages only on request, and only to memory that is not yet resident.
+                prefer_huge_pages(address.cast(), len);
                 // The system counts a page only once it is written. Linux before 5.14 lacks this call.
                 if libc::madvise(address, len, libc::MADV_POPULATE_WRITE) != 0 {
                     (0..len)

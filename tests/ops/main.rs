@@ -24,5 +24,6 @@ mod roi_align;
 mod scan;
 mod self_check;
 mod support;
+mod tails;
 mod transformer;
 mod wide_maps;

@@ -6,7 +6,7 @@ use super::folding::affine_terms;
 use super::gpu_convolutions::COMBINE;
 use super::slices;
 use crate::graph::facts::{Kind, kind_of};
-use crate::graph::{Id, Node, Patch};
+use crate::graph::{Graph, Id, Node, Patch};
 use crate::ops::channels_last::MOST_PARTS;
 use crate::tensor::{DType, HostTensor};
 
@@ -32,7 +32,7 @@ pub fn follow(patch: &Patch, is_for_cpu: bool) -> Option<()> {
         ("GlobalAveragePool", _) => Some(Node::ours("ChannelsLastMean", &[first_twin(patch)?])),
         ("ReduceMean" | "ReduceMax" | "ReduceSum", _) => reduction(patch),
         ("Pad", _) if is_for_cpu => pad(patch),
-        ("Resize", _) => resize(patch),
+        ("Resize", _) => first_twin(patch).and_then(|twin| own_resize(patch, node, "ChannelsLastResize", twin)),
         _ => None,
     };
     finish_moved(
@@ -158,15 +158,15 @@ fn pool(patch: &Patch, is_for_cpu: bool) -> Option<Node> {
         .accepted()
 }
 
-fn resize(patch: &Patch) -> Option<Node> {
-    let node = patch.node;
-    let is_plain = patch.opset() >= 11
+/// A standard Resize as `op`, which is one of ours that take its attributes, and reads `input`.
+pub fn own_resize(graph: &Graph, node: &Node, op: &str, input: Id) -> Option<Node> {
+    let is_plain = graph.opset() >= 11
         && !node.has("axes")
         && (node.int("antialias", 0)?, node.int("exclude_outside", 0)?) == (0, 0)
         && node.text("keep_aspect_ratio_policy", "stretch")? == "stretch";
-    let resize = Node::ours("ChannelsLastResize", &[first_twin(patch).filter(|_| is_plain)?]);
+    let resize = is_plain.then(|| Node::ours(op, &[input]))?;
     let mut resize = resize.with_those_of(node, &["mode", "coordinate_transformation_mode", "nearest_mode"]);
-    let scales = node.input(2).map_or(Some(&[][..]), |scales| patch.elements(scales))?;
+    let scales = node.input(2).map_or(Some(&[][..]), |scales| graph.elements(scales))?;
     let scales: Vec<_> = scales.iter().map(|scale| Some(scale.real()? as f32)).collect::<Option<_>>()?;
     match (&scales[..], node.input(3)) {
         ([], Some(sizes)) => resize.inputs.push(sizes),

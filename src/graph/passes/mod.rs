@@ -18,6 +18,7 @@ mod report;
 mod roi_levels;
 mod slices;
 mod stand_ins;
+mod tails;
 mod traced_attention;
 mod transposes;
 mod widening;
@@ -52,6 +53,8 @@ const ALL: &[Target] = &[Cpu, Cuda, TensorRt];
 /// TensorRT runs standard ops itself, and each node of ours would cut its engine in two.
 const ORT: &[Target] = &[Cpu, Cuda];
 
+const RESIZE: &str = "a linear Resize runs on our kernel, with the activation after it";
+
 /// In the order in which they run.
 #[rustfmt::skip]
 const PASSES: &[(Stage, &[Target], Pass, &str)] = &[
@@ -65,6 +68,9 @@ const PASSES: &[(Stage, &[Target], Pass, &str)] = &[
     (Speed, ORT, adoptions::grid_sample, "GridSample runs on our kernel"),
     (Speed, ORT, adoptions::roi_align, "RoiAlign runs on our kernel"),
     (Speed, ORT, adoptions::nms, "NonMaxSuppression runs on our kernel"),
+    (Speed, &[Cpu], tails::fuse_arg_max, "ArgMax over channels runs as one op with the Resize before it"),
+    (Speed, &[Cpu], tails::fuse_mask, "a comparison runs as one op with the Resize before it"),
+    (Speed, &[Cpu], tails::adopt_last_resize, RESIZE),
     (Speed, &[Cpu], linear::adopt_layer_norm, "LayerNorm runs as one op of ours"),
     (Speed, &[Cpu], attention::fuse, "attention runs as one op, without its Transposes"),
     (Speed, &[Cpu], linear::adopt, "MatMul or Gemm runs on our kernel, with a packed weight"),
@@ -78,6 +84,8 @@ const PASSES: &[(Stage, &[Target], Pass, &str)] = &[
     (Speed, &[Cpu], activations::fuse, "a traced activation runs as one op"),
     (Speed, ALL, claim::drop_unread_output, "an output that nothing reads is not computed"),
     (Speed, &[Cpu], channels_last::lay_out, "a layer keeps its channels last"),
+    (Speed, &[Cpu], tails::read_twins, "a head reads its maps with their channels last"),
+    (Speed, &[Cpu], tails::adopt_resize, RESIZE),
     (Speed, &[Cpu], transposes::adopt, "a Transpose to or from channels last runs on our kernel"),
     (Speed, &[Cpu], cpu_convolutions::pack, ""),
     (Speed, &[Cuda], channels_last::lay_out, "a layer is laid out for the GPU"),

@@ -9,10 +9,11 @@ use crate::cpu::lists::ScratchList;
 use crate::cpu::rows::Rows;
 use crate::cpu::simd::{copy, covering, load, store};
 use crate::cuda::{Floats, Gpu, twin};
+use crate::ops::resizing::{Mapping, Resizing};
 use crate::ops::standalone::Case;
-use crate::ops::{Attribute, Attributes, Call, Declaration, Dim, Op, OutputSizes, Port, Shapes};
+use crate::ops::{Attribute, Call, Declaration, Dim, Op, OutputSizes, Port, Shapes};
 use crate::tensor::{DType, HostTensor};
-use crate::{Result, bail, ensure};
+use crate::Result;
 
 const SIZES: usize = 1;
 
@@ -24,7 +25,7 @@ pub const RESIZE: Declaration = Declaration {
     ..declare(
         "ChannelsLastResize",
         &[Port::main("input"), Port::fixed("sizes", DType::I64).optional()],
-        Resize::build,
+        |attributes| Ok(Box::new(Resize(Resizing::parse(attributes)?))),
         |rng| {
             let case = Case::default().attribute("mode", Attribute::Text("linear".into()));
             with_maps(case, &[&[2, 3, 5, 8]], rng).input(HostTensor::new(&[4], &[2i64, 8, 7, 4]))
@@ -32,48 +33,7 @@ pub const RESIZE: Declaration = Declaration {
     )
 };
 
-#[derive(Clone, Copy, PartialEq, Eq)]
-enum Coordinates {
-    Asymmetric,
-    HalfPixel,
-    /// The same, but an output of one pixel takes the first.
-    TorchHalfPixel,
-    AlignCorners,
-}
-
-struct Resize {
-    is_linear: bool,
-    coordinates: Coordinates,
-    scales: Option<[f32; 2]>,
-}
-
-twin! {
-    "channels_last.cu": Mapping;
-    /// Where an output's index lies in the input.
-    #[derive(Clone, Copy)]
-    struct Mapping {
-        input: i32,
-        shift: f32,
-        factor: f32,
-        divisor: f32,
-    }
-}
-
-impl Mapping {
-    fn position(self, index: usize) -> f32 {
-        ((index as f32 + self.shift) * self.factor / self.divisor - self.shift).max(0.0)
-    }
-
-    /// The two places between which an index lies, and how far it is past the first.
-    fn neighbours(self, index: usize) -> ([usize; 2], f32) {
-        let position = self.position(index);
-        ([0, 1].map(|step| (position as usize + step).min(self.input as usize - 1)), position.fract())
-    }
-
-    fn nearest(self, index: usize) -> usize {
-        self.neighbours(index).0[0]
-    }
-}
+struct Resize(Resizing);
 
 #[inline(always)]
 fn mix<S: Simd>(simd: S, [first, second]: [&[f32]; 2], fraction: f32, mixed: &mut [f32]) {
@@ -102,70 +62,6 @@ twin! {
 }
 
 impl Resize {
-    fn build(attributes: &Attributes) -> Result<Box<dyn Op>> {
-        let coordinates =
-            match attributes.text("coordinate_transformation_mode", Some("half_pixel"))?.as_str() {
-                "asymmetric" => Coordinates::Asymmetric,
-                "half_pixel" => Coordinates::HalfPixel,
-                "pytorch_half_pixel" => Coordinates::TorchHalfPixel,
-                "align_corners" => Coordinates::AlignCorners,
-                other => bail!("coordinates cannot be '{other}'"),
-            };
-        let mode = attributes.text("mode", Some("nearest"))?;
-        let floors = attributes.text("nearest_mode", Some("round_prefer_floor"))? == "floor";
-        let is_nearest = mode == "nearest" && floors && coordinates == Coordinates::Asymmetric;
-        ensure!(is_nearest || mode == "linear", "this mode '{mode}' is not supported");
-        let scales = match attributes.floats("scales")?.as_deref() {
-            None => None,
-            Some(&[height, width]) if height > 0.0 && width > 0.0 => Some([height, width]),
-            Some(other) => bail!("attribute 'scales' cannot be {other:?}"),
-        };
-        Ok(Box::new(Self { is_linear: !is_nearest, coordinates, scales }))
-    }
-
-    /// The output's shape, and each axis's mapping.
-    fn geometry<Device>(
-        &self,
-        call: &Call<Device>,
-        sizes: Option<&[i64]>,
-    ) -> Result<([usize; 4], [Mapping; 4])> {
-        let input: [usize; 4] = call.dims(INPUT)?;
-        let shape = match (self.scales, sizes) {
-            (Some([y, x]), None) => [input[0], scaled(input[1], y), scaled(input[2], x), input[3]],
-            (
-                None,
-                Some(
-                    &[
-                        images @ 0..=i64::MAX,
-                        channels @ 0..=i64::MAX,
-                        height @ 0..=i64::MAX,
-                        width @ 0..=i64::MAX,
-                    ],
-                ),
-            ) => [images, height, width, channels].map(|size| size as usize),
-            _ => bail!("the sizes {:?} must be four, and not negative", sizes.unwrap_or_default()),
-        };
-        let keeps_planes = shape[0] == input[0] && shape[3] == input[3];
-        ensure!(keeps_planes || !self.is_linear, "a linear resize keeps the images and the channels");
-        ensure!(shape.contains(&0) || !input.contains(&0), "an empty map cannot be enlarged");
-        let mapping = |axis: usize| {
-            let (from, to) = (input[axis] as f32, shape[axis] as f32);
-            let given = self.scales.and_then(|scales| scales.get(axis.checked_sub(1)?).copied());
-            let scale = given.unwrap_or(to / from);
-            let (shift, factor, divisor) = match self.coordinates {
-                _ if scale == 1.0 => (0.0, 1.0, 1.0),
-                Coordinates::TorchHalfPixel | Coordinates::AlignCorners if shape[axis] == 1 => {
-                    (0.0, 0.0, 1.0)
-                }
-                Coordinates::Asymmetric => (0.0, 1.0, scale),
-                Coordinates::HalfPixel | Coordinates::TorchHalfPixel => (0.5, 1.0, scale),
-                Coordinates::AlignCorners => (0.0, from - 1.0, to - 1.0),
-            };
-            Mapping { input: input[axis] as i32, shift, factor, divisor }
-        };
-        Ok((shape, [0, 1, 2, 3].map(mapping)))
-    }
-
     fn resize(
         &self,
         cpu: &Cpu,
@@ -183,7 +79,7 @@ impl Resize {
             let (rows, fraction) = down.neighbours(row);
             let sources = rows.map(|row| lines.row(images.nearest(image) * height + row));
             let pixels = line.chunks_exact_mut(shape[3]).zip(&*columns);
-            dispatch!(cpu.level, simd => if self.is_linear {
+            dispatch!(cpu.level, simd => if self.0.is_linear {
                 mix(simd, sources, fraction, halfway);
                 for (pixel, &([left, right], fraction)) in pixels {
                     mix(simd, [&halfway[left * channels..], &halfway[right * channels..]], fraction, pixel);
@@ -202,23 +98,16 @@ impl Resize {
     }
 }
 
-fn scaled(size: usize, scale: f32) -> usize {
-    (size as f32 * scale) as usize
-}
-
 impl Op for Resize {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
-        let dims = dims_of(inputs, INPUT);
-        let side = |at: usize, scale| dims[at].map(|size| Some(scaled(size, scale)));
-        vec![Some(
-            self.scales
-                .map_or(vec![Dim::Unknown; 4], |[y, x]| vec![dims[0], side(1, y), side(2, x), dims[3]]),
-        )]
+        let [images, height, width, channels] = dims_of(inputs, INPUT);
+        let sides = self.0.sides([height, width]);
+        vec![Some(sides.map_or(vec![Dim::Unknown; 4], |[height, width]| vec![images, height, width, channels]))]
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let sizes = call.optional(SIZES).map(|_| call.ints(SIZES)).transpose()?;
-        let (shape, mappings) = self.geometry(call, sizes.as_deref())?;
+        let (shape, mappings) = self.0.geometry(call.dims(INPUT)?, sizes.as_deref())?;
         let (values, input) = (call.floats(INPUT)?, call.dims(INPUT)?);
         call.settle_shape(0, &shape);
         call.fill_floats(0, None, |output| {
@@ -228,7 +117,7 @@ impl Op for Resize {
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
         let sizes = call.optional(SIZES).map(|_| call.host_input(SIZES)).transpose()?;
-        let (shape, mappings) = self.geometry(call, sizes.as_ref().map(HostTensor::values))?;
+        let (shape, mappings) = self.0.geometry(call.dims(INPUT)?, sizes.as_ref().map(HostTensor::values))?;
         let (input, channels) = (call.floats(INPUT)?, mappings[3].input as usize);
         call.settle_shape(0, &shape);
         let output = Output::new(
@@ -237,7 +126,7 @@ impl Op for Resize {
             channels == shape[3] && is_wide(input, channels),
         );
         let [images, y, x, channels] = mappings;
-        let parameters = Parameters { output, input, images, y, x, channels, is_linear: self.is_linear };
+        let parameters = Parameters { output, input, images, y, x, channels, is_linear: self.0.is_linear };
         // SAFETY: the kernel keeps each position inside the input, which is empty only if the output is.
         unsafe { call.device.launch("channels_last_resize", output.grid(), &parameters) }
     }

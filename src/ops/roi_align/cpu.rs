@@ -2,6 +2,7 @@
 //!
 //! A task owns a vector's worth of channels, and a band of RoIs that lie near each other on one map.
 //! It interleaves the window that they cover, which then stays in cache while they are pooled.
+//! Where the channels come last already, a task owns all channels of a few RoIs, and reads the map as it is.
 
 use std::ops::Range;
 
@@ -9,16 +10,21 @@ use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::region::{FEW_SAMPLES, Region};
-use super::samples::{Sampler, Source, Steps};
+use super::samples::{Bins, NarrowBins, Sampler, Steps, WideBins, empty_bin};
 use super::{Geometry, RoiAlign, bad_image};
 use crate::cpu::floats::Floats;
 use crate::cpu::lists::ScratchList;
 use crate::cpu::pixels::Pixels;
 use crate::cpu::planes::{Planes, interleave_run};
-use crate::cpu::simd::{MAX_LANES, Square, lanes, load, load_partial, store_partial, transpose};
+use crate::cpu::rows::{Rows, RowsMut};
+use crate::cpu::transpose::transpose_block;
+use crate::cpu::simd::{MAX_LANES, lanes, load, load_partial, store_partial, transpose};
 use crate::cpu::taps::Window;
 use crate::cpu::{Cpu, SharedSlice};
 use crate::{Result, ensure};
+
+/// RoIs differ much in their samples, so each thread takes several shares of them.
+const TASKS_PER_THREAD: usize = 8;
 
 pub struct Operands<'a> {
     pub rois: &'a [f32],
@@ -75,6 +81,12 @@ pub fn pool(
     }
     let output = SharedSlice::new(output);
     let pooling = Pooling { op, geometry, operands, bins, positions: [rows, columns], output };
+    if op.is_channels_last {
+        let share = rois.len().div_ceil(TASKS_PER_THREAD * cpu.threads).max(1);
+        return cpu.for_each(rois.len().div_ceil(share), |task| {
+            pooling.pool_whole(cpu, &rois[task * share..rois.len().min((task + 1) * share)])
+        });
+    }
 
     let blocks = geometry.channels.div_ceil(lanes);
     let bands = bands(cpu, &rois, rois.len().div_ceil((2 * cpu.threads - 1).div_ceil(blocks)))?;
@@ -142,6 +154,36 @@ fn bands<'a>(cpu: &Cpu<'a>, rois: &[Roi], longest: usize) -> Result<ScratchList<
 }
 
 impl Pooling<'_> {
+    /// All channels of each RoI, from maps that have them last.
+    fn pool_whole(&self, cpu: &Cpu, rois: &[Roi]) -> Result<()> {
+        let (channels, takes_max) = (self.geometry.channels, self.op.takes_max);
+        let (mut pooled, mut zeros) = (cpu.scratch(&[self.bins, channels])?, cpu.scratch(&[channels])?);
+        zeros.fill(0.0);
+        for roi in rois {
+            let plane @ [height, width] = self.geometry.levels[roi.level];
+            let (len, window) = (height * width * channels, Window { start: [0; 2], end: plane });
+            let map = &self.operands.levels[roi.level][roi.image * len..][..len];
+            let (lanes, scale) = (lanes(cpu.level), self.scale(roi));
+            dispatch!(cpu.level, simd => for (vector, pooled) in pooled.chunks_mut(lanes * channels).enumerate() {
+                pooled.fill(empty_bin(takes_max));
+                let mut bins = WideBins { map, zeros: &zeros, pooled, takes_max };
+                self.pool_bins(simd, roi, vector * lanes, window, &mut bins);
+                pooled.iter_mut().for_each(|value| *value *= scale);
+            });
+            // SAFETY: no other task has this RoI.
+            let output = unsafe { self.output.part(roi.index * pooled.len()..(roi.index + 1) * pooled.len()) };
+            transpose_block(cpu.level, Rows::dense(&pooled, channels), &mut RowsMut::dense(output, self.bins));
+        }
+        Ok(())
+    }
+
+    /// What turns a bin's sum into its mean.
+    #[inline(always)]
+    fn scale(&self, roi: &Roi) -> f32 {
+        let samples = roi.region.samples[0] * roi.region.samples[1];
+        if self.op.takes_max { 1.0 } else { samples.max(1.0).recip() }
+    }
+
     #[inline(always)]
     fn pool_band<S: Simd>(
         &self,
@@ -167,9 +209,10 @@ impl Pooling<'_> {
             let output = unsafe { self.output.part(start..start + channels.len() * self.bins) };
             // Backwards, so that what the last vector spills into the next channel is overwritten.
             for first_bin in (0..self.bins).step_by(lanes).rev() {
-                let square = transpose::<S>(self.pool_bins(simd, roi, first_bin, Source { window, pixels }));
-                let samples = roi.region.samples[0] * roi.region.samples[1];
-                let scale = if self.op.takes_max { 1.0 } else { samples.max(1.0).recip() };
+                let pooled = [S::f32s::splat(simd, empty_bin(self.op.takes_max)); MAX_LANES];
+                let mut bins = NarrowBins { pixels, pooled, takes_max: self.op.takes_max };
+                self.pool_bins(simd, roi, first_bin, window, &mut bins);
+                let (square, scale) = (transpose::<S>(bins.pooled), self.scale(roi));
                 for channel in 0..lanes {
                     if channel < channels.len() {
                         store_partial::<S>(
@@ -184,13 +227,12 @@ impl Pooling<'_> {
 
     /// The sum or the maximum of the samples, for each of a vector of bins.
     #[inline(always)]
-    fn pool_bins<S: Simd>(&self, simd: S, roi: &Roi, first_bin: usize, source: Source<S>) -> Square<S> {
+    fn pool_bins<S: Simd>(&self, simd: S, roi: &Roi, first_bin: usize, window: Window, pooled: &mut impl Bins<S>) {
         let (lanes, plane, takes_max) = (S::f32s::LEN, self.geometry.levels[roi.level], self.op.takes_max);
-        let mut pooled = [S::f32s::splat(simd, if takes_max { f32::MIN } else { 0.0 }); MAX_LANES];
         if !takes_max && roi.region.averages_to_zero_on(plane) {
-            return pooled;
+            return;
         }
-        let sampler = Sampler { source, region: roi.region, plane, takes_max };
+        let sampler = Sampler { window, region: roi.region, plane };
         let (down, across) = (self.steps(simd, roi, first_bin, 0), self.steps(simd, roi, first_bin, 1));
         let lane_numbers = S::f32s::from_fn(simd, |lane| lane as f32);
         let bins = lanes.min(self.bins - first_bin);
@@ -203,10 +245,10 @@ impl Pooling<'_> {
                 );
                 for j in 0..across.longest {
                     let u = across.at(S::f32s::splat(simd, j as f32));
-                    sampler.add([v, u], is_live & across.count.simd_gt(j as f32), |lane| lane, &mut pooled);
+                    sampler.add::<S>([v, u], is_live & across.count.simd_gt(j as f32), |lane| lane, pooled);
                 }
             }
-            return pooled;
+            return;
         }
         // Each lane is a sample of one bin, because the map may lie under only a few of them.
         for bin in 0..bins {
@@ -215,11 +257,10 @@ impl Pooling<'_> {
                 let v = down.at(S::f32s::splat(simd, i as f32));
                 for j in (0..across.longest).step_by(lanes) {
                     let j = lane_numbers + j as f32;
-                    sampler.add([v, across.at(j)], j.simd_lt(across.count), |_| bin, &mut pooled);
+                    sampler.add::<S>([v, across.at(j)], j.simd_lt(across.count), |_| bin, pooled);
                 }
             }
         }
-        pooled
     }
 
     #[inline(always)]

@@ -104,6 +104,8 @@ pub struct RoiAlign {
     growth: f32,
     /// Present when an input moves the bins: by this much of the RoI's size for each unit.
     gamma: Option<f32>,
+    /// Whether the maps have their channels last. The output never has.
+    is_channels_last: bool,
 }
 
 /// A call's sizes, checked against each other.
@@ -135,6 +137,7 @@ impl RoiAlign {
             form: Form::OneMap,
             growth: 1.0,
             gamma: None,
+            is_channels_last: attributes.flag("channels_last", false)?,
         })
     }
 
@@ -210,6 +213,10 @@ impl RoiAlign {
         }
     }
 
+    fn channel_axis(&self) -> usize {
+        if self.is_channels_last { 3 } else { 1 }
+    }
+
     fn widens(&self) -> bool {
         self.always_widens || !self.aligned
     }
@@ -240,11 +247,13 @@ impl RoiAlign {
                 "there are {maps} feature maps, but 'featmap_strides' has {strides} values"
             );
         }
-        let [images, channels, ..] = call.dims::<4>(first)?;
+        let shape = call.dims::<4>(first)?;
+        let (images, channels, down) = (shape[0], shape[self.channel_axis()], if self.is_channels_last { 1 } else { 2 });
         let level = |level| {
-            let [.., height, width] = call.dims::<4>(self.level_input(level))?;
-            call.expect_shape(self.level_input(level), &[images, channels, height, width], first)?;
-            Ok(map_size(height, width))
+            let mut own = call.dims::<4>(self.level_input(level))?;
+            (own[0], own[self.channel_axis()]) = (images, channels);
+            call.expect_shape(self.level_input(level), &own, first)?;
+            Ok(map_size(own[down], own[down + 1]))
         };
         let levels = (0..self.scales.len()).map(level).collect::<Result<_>>()?;
         let has_offset =
@@ -274,7 +283,7 @@ fn bad_image(roi: usize, images: usize) -> String {
 impl Op for RoiAlign {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         let [height, width] = self.bins.map(Dim::Fixed);
-        vec![Some(vec![inputs.dim(self.rois_input(), 0), inputs.dim(self.level_input(0), 1), height, width])]
+        vec![Some(vec![inputs.dim(self.rois_input(), 0), inputs.dim(self.level_input(0), self.channel_axis()), height, width])]
     }
 
     fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
@@ -306,6 +315,7 @@ impl Op for RoiAlign {
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
+        ensure!(!self.is_channels_last, "attribute 'channels_last' is only for the CPU");
         cuda::pool(self, call)
     }
 }

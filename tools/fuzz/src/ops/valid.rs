@@ -20,6 +20,7 @@ pub fn valid_case(op: &str, load: Load, draw: &mut Draw) -> Case {
         _ if op.contains("ChannelsLast") || matches!(op, "CombineMaps" | "MoveChannels") => gpu_layer,
         "Linear" | "MultiHeadAttention" | "AddLayerNorm" => transformer_layer,
         _ if op.contains("DeformConv") => deform_conv,
+        "ResizedArgMax" | "ResizePlanes" | "ResizedMask" => tail,
         "TRTDCNv3" => dcnv3,
         "grid_sampler" => grid_sample,
         _ if op.to_lowercase().contains("roi") => roi_align,
@@ -132,6 +133,14 @@ fn gpu_layer(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
         }
         _ => case,
     }
+}
+
+fn tail(_: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
+    let case = with_flags(Case::default(), &["softmax", "select_last_index", "keepdims", "inclusive"], draw);
+    let shape @ [_, channels, ..] = [images, draw.side(9), draw.side(9), draw.side(20)];
+    let sizes = [images, channels, draw.side(20), draw.side(40)].map(|size| size as i64);
+    let case = case.text("mode", "linear").float("threshold", 0.25);
+    case.input(draw.floats(&shape, 1.0)).input(HostTensor::new(&[4], &sizes))
 }
 
 fn transformer_layer(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
