@@ -7,6 +7,7 @@ use std::ops::Range;
 use super::contract::{Contract, Fetch};
 use super::job::Job;
 use super::strings;
+use crate::cpu::prefer_huge_pages;
 use crate::memory::{Place, Region};
 use crate::runtime::{Copier, Destination, Runner, Value, is_usable};
 use crate::tensor::{DType, element_count};
@@ -147,6 +148,10 @@ impl Scatter<'_> {
             None => {
                 let preferred = if *dtype == DType::String { Place::Host } else { self.preferred };
                 let region = job.request.output(name, *dtype, shape, len, preferred)?;
+                if region.place == Place::Host {
+                    // A large response has just been mapped, and a fault for each small page costs more than filling it.
+                    prefer_huge_pages(region.address, region.len);
+                }
                 job.outputs[self.index].allocated = Some((shape.to_vec(), region));
                 Ok(region)
             }

@@ -135,6 +135,28 @@ pub unsafe fn write<S: Simd>(vector: S::f32s, address: *mut f32) {
     unsafe { address.cast::<S::f32s>().write_unaligned(vector) }
 }
 
+/// Gives each lane the value of the lane that `sources` names for it.
+#[inline(always)]
+pub fn permute<S: Simd>(simd: S, values: S::f32s, sources: S::u32s) -> S::f32s {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: each level has its instruction, and vectors of that size.
+    unsafe {
+        match simd.level() {
+            Level::Avx512(_) => {
+                let (values, sources) = (transmute_copy(&values), transmute_copy(&sources));
+                return transmute_copy(&x86::_mm512_permutexvar_ps(sources, values));
+            }
+            Level::Avx2(_) => {
+                let (values, sources) = (transmute_copy(&values), transmute_copy(&sources));
+                return transmute_copy(&x86::_mm256_permutevar8x32_ps(values, sources));
+            }
+            _ => {}
+        }
+    }
+    let bytes = sources * S::u32s::splat(simd, 0x0404_0404) + 0x0302_0100;
+    values.bitcast::<S::u8s>().swizzle_dyn(bytes.bitcast::<S::u8s>()).bitcast()
+}
+
 /// Copies a short run, for which calling `memcpy` would take longer.
 #[inline(always)]
 pub fn copy<S: Simd>(simd: S, from: &[f32], to: &mut [f32]) {

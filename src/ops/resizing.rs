@@ -71,11 +71,7 @@ impl Resizing {
     }
 
     /// The output's shape, and each axis's mapping. Shapes have their channels last, and `sizes` has them second.
-    pub fn geometry(
-        &self,
-        input: [usize; 4],
-        sizes: Option<&[i64]>,
-    ) -> Result<([usize; 4], [Mapping; 4])> {
+    pub fn geometry(&self, input: [usize; 4], sizes: Option<&[i64]>) -> Result<([usize; 4], [Mapping; 4])> {
         let shape = match (self.scales, sizes) {
             (Some([y, x]), None) => [input[0], scaled(input[1], y), scaled(input[2], x), input[3]],
             (
@@ -122,4 +118,3 @@ impl Resizing {
 fn scaled(size: usize, scale: f32) -> usize {
     (size as f32 * scale) as usize
 }
-

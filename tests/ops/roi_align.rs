@@ -6,8 +6,9 @@ use rustops::ops::Attribute;
 use rustops::ops::standalone::Case;
 use rustops::tensor::HostTensor;
 
-use crate::common::{Expected, assert_outputs, assert_refused, seeded};
+use crate::common::{Expected, assert_outputs, assert_outputs_on_cpu_only, assert_refused, seeded};
 use crate::support::batches::{assert_entries_run_alone, entry};
+use crate::support::layers::with_channels_last;
 use crate::support::sampling::{assert_bounded, input, input_mut, sample_clamped, tabulate, with_wild_input};
 
 const UPRIGHT: &str = "MMCVRoiAlign";
@@ -192,8 +193,19 @@ impl Layer {
 
     #[track_caller]
     fn check(&self, case: &Case) {
-        assert_outputs(self.op, case, &[self.reference(case)], 2e-5);
+        assert_in_both_layouts(self.op, case, self.ports().1, self.reference(case));
     }
+}
+
+/// `maps` are the inputs that have a layout.
+#[track_caller]
+fn assert_in_both_layouts(op: &str, case: &Case, maps: std::ops::Range<usize>, expected: Expected) {
+    let (expected, mut moved) = ([expected], case.clone().int("channels_last", 1));
+    assert_outputs(op, case, &expected, 2e-5);
+    for map in moved.inputs[maps].iter_mut().flatten() {
+        *map = with_channels_last(map);
+    }
+    assert_outputs_on_cpu_only(op, &moved, &expected, 2e-5);
 }
 
 proptest! {
@@ -212,7 +224,7 @@ proptest! {
         let images: Vec<_> = rois.chunks(5).map(|roi| roi[0] as i64).collect();
         let corners: Vec<_> = rois.chunks(5).flat_map(|roi| &roi[1..]).copied().collect();
         case.inputs[1] = Some(HostTensor::new(&[layer.rois, 4], &corners));
-        assert_outputs(STANDARD, &case.input(HostTensor::new(&[layer.rois], &images)), &[expected], 2e-5);
+        assert_in_both_layouts(STANDARD, &case.input(HostTensor::new(&[layer.rois], &images)), 0..1, expected);
     }
 
     #[test]
@@ -225,7 +237,7 @@ proptest! {
         let expected = layer.routed_reference(&case, Some(routes));
         case.inputs.insert(1, Some(HostTensor::new(&[layer.rois], routes)));
         let scales = Attribute::Floats([0.5, 0.25, 0.125][..layer.levels].to_vec());
-        assert_outputs(ROUTED, &case.attribute("spatial_scales", scales), &[expected], 2e-5);
+        assert_in_both_layouts(ROUTED, &case.attribute("spatial_scales", scales), 2..2 + layer.levels, expected);
     }
 
     #[test]

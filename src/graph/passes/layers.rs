@@ -32,7 +32,9 @@ pub fn follow(patch: &Patch, is_for_cpu: bool) -> Option<()> {
         ("GlobalAveragePool", _) => Some(Node::ours("ChannelsLastMean", &[first_twin(patch)?])),
         ("ReduceMean" | "ReduceMax" | "ReduceSum", _) => reduction(patch),
         ("Pad", _) if is_for_cpu => pad(patch),
-        ("Resize", _) => first_twin(patch).and_then(|twin| own_resize(patch, node, "ChannelsLastResize", twin)),
+        ("Resize", _) => {
+            first_twin(patch).and_then(|twin| own_resize(patch, node, "ChannelsLastResize", twin))
+        }
         _ => None,
     };
     finish_moved(

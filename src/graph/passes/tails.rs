@@ -71,7 +71,10 @@ fn is_over_channels(node: &Node, default_axis: i64) -> bool {
 /// The input of a Softmax over the channels that gives a map to one reader.
 fn before_softmax(graph: &Graph, map: Id) -> Option<Id> {
     if graph.opset() >= 13 {
-        return graph.sole_source(map).filter(|node| node.is("Softmax") && is_over_channels(node, -1))?.input(0);
+        return graph
+            .sole_source(map)
+            .filter(|node| node.is("Softmax") && is_over_channels(node, -1))?
+            .input(0);
     }
     // Until then only the last axis could be normalised alone, so exporters swap the channels there and back.
     let swapped = |value| graph.sole_source(value).and(graph.before_transpose(value, &[0, 3, 2, 1]));
@@ -88,7 +91,9 @@ fn resize_as(graph: &Graph, node: &Node, op: &str) -> Option<Node> {
 
 /// `last` as one op, if it is a Resize or an activation that is the only reader of one.
 fn activated_resize(graph: &Graph, last: &Node) -> Option<Node> {
-    let Some(activation) = Activation::ending_in(graph, last, true) else { return resize_as(graph, last, PLANES) };
+    let Some(activation) = Activation::ending_in(graph, last, true) else {
+        return resize_as(graph, last, PLANES);
+    };
     let source = graph.sole_source(activation.input).filter(|node| !is_activated(node))?;
     let adopted = source.is_ours(PLANES).then(|| source.clone());
     Some(activation.folded_into(adopted.or_else(|| resize_as(graph, source, PLANES))?))

@@ -4,6 +4,7 @@ use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::{INPUT, Output, declare, dims_of, for_each_line, is_wide, with_maps};
+use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::lists::ScratchList;
 use crate::cpu::rows::Rows;
@@ -13,7 +14,6 @@ use crate::ops::resizing::{Mapping, Resizing};
 use crate::ops::standalone::Case;
 use crate::ops::{Attribute, Call, Declaration, Dim, Op, OutputSizes, Port, Shapes};
 use crate::tensor::{DType, HostTensor};
-use crate::Result;
 
 const SIZES: usize = 1;
 
@@ -102,7 +102,9 @@ impl Op for Resize {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         let [images, height, width, channels] = dims_of(inputs, INPUT);
         let sides = self.0.sides([height, width]);
-        vec![Some(sides.map_or(vec![Dim::Unknown; 4], |[height, width]| vec![images, height, width, channels]))]
+        vec![Some(
+            sides.map_or(vec![Dim::Unknown; 4], |[height, width]| vec![images, height, width, channels]),
+        )]
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {

@@ -17,9 +17,9 @@ use crate::cpu::lists::ScratchList;
 use crate::cpu::pixels::Pixels;
 use crate::cpu::planes::{Planes, interleave_run};
 use crate::cpu::rows::{Rows, RowsMut};
-use crate::cpu::transpose::transpose_block;
 use crate::cpu::simd::{MAX_LANES, lanes, load, load_partial, store_partial, transpose};
 use crate::cpu::taps::Window;
+use crate::cpu::transpose::transpose_block;
 use crate::cpu::{Cpu, SharedSlice};
 use crate::{Result, ensure};
 
@@ -171,8 +171,13 @@ impl Pooling<'_> {
                 pooled.iter_mut().for_each(|value| *value *= scale);
             });
             // SAFETY: no other task has this RoI.
-            let output = unsafe { self.output.part(roi.index * pooled.len()..(roi.index + 1) * pooled.len()) };
-            transpose_block(cpu.level, Rows::dense(&pooled, channels), &mut RowsMut::dense(output, self.bins));
+            let output =
+                unsafe { self.output.part(roi.index * pooled.len()..(roi.index + 1) * pooled.len()) };
+            transpose_block(
+                cpu.level,
+                Rows::dense(&pooled, channels),
+                &mut RowsMut::dense(output, self.bins),
+            );
         }
         Ok(())
     }
@@ -227,7 +232,14 @@ impl Pooling<'_> {
 
     /// The sum or the maximum of the samples, for each of a vector of bins.
     #[inline(always)]
-    fn pool_bins<S: Simd>(&self, simd: S, roi: &Roi, first_bin: usize, window: Window, pooled: &mut impl Bins<S>) {
+    fn pool_bins<S: Simd>(
+        &self,
+        simd: S,
+        roi: &Roi,
+        first_bin: usize,
+        window: Window,
+        pooled: &mut impl Bins<S>,
+    ) {
         let (lanes, plane, takes_max) = (S::f32s::LEN, self.geometry.levels[roi.level], self.op.takes_max);
         if !takes_max && roi.region.averages_to_zero_on(plane) {
             return;

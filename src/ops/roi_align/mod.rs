@@ -248,7 +248,8 @@ impl RoiAlign {
             );
         }
         let shape = call.dims::<4>(first)?;
-        let (images, channels, down) = (shape[0], shape[self.channel_axis()], if self.is_channels_last { 1 } else { 2 });
+        let (images, channels, down) =
+            (shape[0], shape[self.channel_axis()], if self.is_channels_last { 1 } else { 2 });
         let level = |level| {
             let mut own = call.dims::<4>(self.level_input(level))?;
             (own[0], own[self.channel_axis()]) = (images, channels);
@@ -283,7 +284,12 @@ fn bad_image(roi: usize, images: usize) -> String {
 impl Op for RoiAlign {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         let [height, width] = self.bins.map(Dim::Fixed);
-        vec![Some(vec![inputs.dim(self.rois_input(), 0), inputs.dim(self.level_input(0), self.channel_axis()), height, width])]
+        vec![Some(vec![
+            inputs.dim(self.rois_input(), 0),
+            inputs.dim(self.level_input(0), self.channel_axis()),
+            height,
+            width,
+        ])]
     }
 
     fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {

@@ -15,7 +15,8 @@ use crate::{Result, ensure};
 
 /// It takes ArgMax's `keepdims` and `select_last_index`, and `channels_last` for its input's layout.
 /// `softmax` says that one stood before the ArgMax.
-pub const ARG_MAX: Declaration = declare("ResizedArgMax", &[Port::fixed("labels", DType::I64)], ArgMax::build);
+pub const ARG_MAX: Declaration =
+    declare("ResizedArgMax", &[Port::fixed("labels", DType::I64)], ArgMax::build);
 
 /// Rows that lie between the same two lines share their loads, for as many as there are registers.
 const MOST_ROWS: usize = 4;
@@ -115,7 +116,9 @@ impl Op for ArgMax {
             let mut rows = band.clone().map(|row| (row, geometry.sources(row))).peekable();
             while let Some((row, (sources, share))) = rows.next() {
                 let (mut shares, mut count) = ([share; MOST_ROWS], 1);
-                while let Some((_, (_, share))) = rows.next_if(|(_, (own, _))| count < MOST_ROWS && *own == sources) {
+                while let Some((_, (_, share))) =
+                    rows.next_if(|(_, (own, _))| count < MOST_ROWS && *own == sources)
+                {
                     shares[count] = share;
                     count += 1;
                 }

@@ -10,8 +10,8 @@ use crate::cpu::Cpu;
 use crate::cpu::epilogue::Activation;
 use crate::cpu::rows::RowsMut;
 use crate::cpu::simd::{load, store_partial};
-use crate::ops::window::activation;
 use crate::ops::resizing::Resizing;
+use crate::ops::window::activation;
 use crate::ops::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::tensor::DType;
 
@@ -42,7 +42,14 @@ impl Planes {
         Ok(Box::new(Self { resize, activation: activation(attributes)?, threshold }))
     }
 
-    fn write_row(&self, level: Level, geometry: &Geometry, lines: &mut Lines, row: usize, values: &mut [f32]) {
+    fn write_row(
+        &self,
+        level: Level,
+        geometry: &Geometry,
+        lines: &mut Lines,
+        row: usize,
+        values: &mut [f32],
+    ) {
         let (sources, share) = geometry.sources(row);
         let pair = lines.pair(sources);
         if geometry.is_linear {

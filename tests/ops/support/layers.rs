@@ -2,6 +2,7 @@
 
 use rustops::ops::Attribute;
 use rustops::ops::standalone::Case;
+use rustops::tensor::{DType, HostTensor};
 
 use crate::common::Expected;
 
@@ -60,4 +61,13 @@ pub fn tabulate<const RANK: usize>(shape: [usize; RANK], value: impl Fn([usize; 
 pub fn at(tensor: &Expected, place: &[usize]) -> f64 {
     let axes = tensor.shape.iter().zip(&place[place.len() - tensor.shape.len()..]);
     tensor.values[axes.fold(0, |offset, (size, index)| offset * size + index % size)]
+}
+
+/// A map whose channels come second, with them last.
+pub fn with_channels_last(map: &HostTensor) -> HostTensor {
+    let ([images, channels, height, width], values) = (map.shape().try_into().unwrap(), Expected::from(map));
+    let moved = tabulate([images, height, width, channels], |[n, y, x, c]| at(&values, &[n, c, y, x]));
+    let moved =
+        HostTensor::new(&moved.shape, &Vec::from_iter(moved.values.iter().map(|&value| value as f32)));
+    if map.dtype() == DType::F16 { moved.to_half() } else { moved }
 }
