@@ -25,6 +25,7 @@ struct Pooling {
     // The lists are not read again, because a client that shares their memory may have changed them.
     unsigned long long* spans;
     int points, intervals, channels;
+    bool has_channels_first;
 };
 
 KERNEL(bev_pool_claim, Pooling) {
@@ -41,13 +42,14 @@ KERNEL(bev_pool_claim, Pooling) {
 
 KERNEL(bev_pool_sum, Pooling) {
     if (thread_index() >= p.bev_ranks.limit * p.channels) return;
-    int element = thread_index();
-    unsigned long long span = p.spans[element / p.channels];
+    int element = thread_index(), cells = p.bev_ranks.limit;
+    int channel = p.has_channels_first ? element / cells : element % p.channels;
+    unsigned long long span = p.spans[p.has_channels_first ? element % cells : element / p.channels];
     float sum = 0;
     for (int point = (unsigned)span, end = span >> 32; point < end; point++) {
         int depth = p.depth_ranks[point], pixel = p.feat_ranks[point];
         if (depth < 0 || pixel < 0) break;
-        sum += p.depth[depth] * p.feat[pixel * p.channels + element % p.channels];
+        sum += p.depth[depth] * p.feat[pixel * p.channels + channel];
     }
     p.output.set(element, sum);
 }

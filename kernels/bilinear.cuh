@@ -56,6 +56,16 @@ struct Bilinear {
         return sum;
     }
 
+    // The largest of the four terms that `sample` adds.
+    __device__ float largest_term(Floats plane) const {
+        float largest = 0;
+        for (int corner = 0; corner < 4; corner++) {
+            float term = weights[corner] * (corners[corner] == OUTSIDE ? 0 : plane[corners[corner]]);
+            largest = corner == 0 ? term : fmaxf(largest, term);
+        }
+        return largest;
+    }
+
     // N neighbouring channels of a channels-last image. `image` and `stride` keep each load aligned.
     template <typename T, int N>
     __device__ Wide<float, N> sample_wide(const T* image, int stride) const {

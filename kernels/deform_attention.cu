@@ -25,12 +25,13 @@ struct Head {
     // Axis 0 is y, which a location holds second.
     __device__ float location(int point, int axis) const { return p.locations[2 * (index * p.points + point) + 1 - axis]; }
 
+    __device__ float weight(int point) const { return p.weights[index * p.points + point]; }
+
     // The point's map starts at pixel `first`.
-    __device__ void add(int point, int first, Bilinear corners) {
+    __device__ void add(float weight, int first, Bilinear corners) {
         int pixel = index / p.heads / p.queries * p.pixels + first;
         const T* map = p.value.as<T>() + (pixel * p.heads + index % p.heads) * p.channels + channel;
         Wide<float, N> sample = corners.sample_wide<T, N>(map, p.heads * p.channels);
-        float weight = p.weights[index * p.points + point];
         for (int i = 0; i < N; i++) sums.values[i] += weight * sample.values[i];
     }
 
@@ -39,7 +40,7 @@ struct Head {
         int points = p.points / levels;
         for (int point = level * points; point < (level + 1) * points; point++) {
             float y = location(point, 0) * height - 0.5f, x = location(point, 1) * width - 0.5f;
-            add(point, first, Bilinear::with_zeros(y, x, height, width));
+            add(weight(point), first, Bilinear::with_zeros(y, x, height, width));
         }
     }
 };
@@ -83,6 +84,40 @@ struct Attention {
 
 KERNEL(deform_attention_levels, Attention) { sum_heads(p); }
 
+// The locations are offsets in pixels from reference points, and the weights are logits.
+struct Relative {
+    Sums sums;
+    Ints shapes;
+    Floats references;
+    Fault bad_level;
+    int levels, reference_count;
+
+    template <typename Head>
+    __device__ void add_points(Head& head) const {
+        float most = head.weight(0), total = 0;
+        for (int point = 1; point < sums.points; point++) most = fmaxf(most, head.weight(point));
+        Floats own = references + 2LL * (head.index / sums.heads) * reference_count;
+        int points = sums.points / levels, start = 0;
+        for (int level = 0; level < levels; level++) {
+            long long height = shapes[2 * level], width = shapes[2 * level + 1];
+            // Each is from 0 to 2^31 - 1 if no higher bit is set.
+            if ((height | width) >> 31 || start + height * width > sums.pixels) return bad_level.raise(level);
+            for (int point = level * points; point < (level + 1) * points; point++) {
+                Floats reference = own + 2 * (point % reference_count);
+                float y = reference[1] * height + head.location(point, 0) - 0.5f;
+                float x = reference[0] * width + head.location(point, 1) - 0.5f;
+                float weight = expf(head.weight(point) - most);
+                head.add(weight, start, Bilinear::with_zeros(y, x, height, width));
+                total += weight;
+            }
+            start += height * width;
+        }
+        for (float& sum : head.sums.values) sum /= total;
+    }
+};
+
+KERNEL(deform_attention_relative, Relative) { sum_heads(p); }
+
 constexpr int MOST_LEVELS = 16;
 
 // The host has checked the levels.
@@ -125,7 +160,7 @@ struct Dcnv3 {
                 float origin = (float)pixel[axis] * stride[axis] + shift[axis];
                 return origin + offset_scale * ((float)tap[axis] * dilation[axis] + head.location(point, axis));
             };
-            head.add(point, 0, Bilinear::with_zeros(position(0), position(1), map[0], map[1]));
+            head.add(head.weight(point), 0, Bilinear::with_zeros(position(0), position(1), map[0], map[1]));
         }
     }
 };

@@ -82,3 +82,15 @@ __device__ void sample(const Sample& p) {
 KERNEL(deform_conv_sample, Sample) { p.input.is_half ? sample<Half, 1>(p) : sample<float, 1>(p); }
 
 KERNEL(deform_conv_sample_wide, Sample) { p.input.is_half ? sample<Half, 8>(p) : sample<float, 4>(p); }
+
+// The output is [images, channels, pixels], and the mask [images, pixels].
+struct Masking {
+    Floats mask, output;
+    int count, channels, pixels;
+};
+
+KERNEL(deform_conv_clear_masked, Masking) {
+    if (thread_index() >= p.count) return;
+    int index = thread_index();
+    if (!(p.mask[index / p.pixels / p.channels * p.pixels + index % p.pixels] > 0)) p.output.set(index, 0);
+}

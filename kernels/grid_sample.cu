@@ -5,6 +5,8 @@ enum Padding { ZEROS, BORDER, REFLECTION };
 
 // Stands in for any coordinate further out, so that border and reflection padding never see an infinity.
 constexpr float FARTHEST = 1 << 30;
+// The value of a planar grid that means 1.
+constexpr float PLANAR_UNIT = 10;
 
 struct GridSample {
     Floats input, grid, output;
@@ -12,7 +14,7 @@ struct GridSample {
     // Width, height and depth.
     int extent[3];
     int padding;
-    bool align_corners;
+    bool align_corners, has_planar_grid;
 };
 
 __device__ float pad(const GridSample& p, float coordinate, float size) {
@@ -53,9 +55,12 @@ template <int SPAN, int AXES>
 __device__ void sample(const GridSample& p) {
     ChannelRun run = ChannelRun::of_thread(p.images, p.channels, p.points);
     if (run.channels == 0) return;
-    Floats point = p.grid + (run.entry * p.points + run.point) * AXES;
-    Taps<SPAN> columns = Taps<SPAN>::at(p, 0, point[0]), rows = Taps<SPAN>::at(p, 1, point[1]), slices = {{0}, {1}};
-    if (AXES == 3) slices = Taps<SPAN>::at(p, 2, point[2]);
+    auto point = [&](int axis) {
+        if (p.has_planar_grid) return p.grid[(run.entry * AXES + axis) * p.points + run.point] / PLANAR_UNIT;
+        return p.grid[(run.entry * p.points + run.point) * AXES + axis];
+    };
+    Taps<SPAN> columns = Taps<SPAN>::at(p, 0, point(0)), rows = Taps<SPAN>::at(p, 1, point(1)), slices = {{0}, {1}};
+    if (AXES == 3) slices = Taps<SPAN>::at(p, 2, point(2));
 
     int first_plane = run.entry * p.channels + run.channel;
     for (int plane = first_plane; plane < first_plane + run.channels; plane++) {
@@ -77,3 +82,19 @@ KERNEL(grid_sample_linear, GridSample) { sample<2, 2>(p); }
 KERNEL(grid_sample_cubic, GridSample) { sample<4, 2>(p); }
 KERNEL(grid_sample_nearest_volume, GridSample) { sample<1, 3>(p); }
 KERNEL(grid_sample_linear_volume, GridSample) { sample<2, 3>(p); }
+
+struct Rotation {
+    Floats angle, center;
+    float* grid;
+    int height, width;
+};
+
+// A thread for each pixel writes where it comes from. src/ops/grid_sample/rotate.rs has the same steps.
+KERNEL(grid_sample_rotation, Rotation) {
+    if (thread_index() >= p.height * p.width) return;
+    int pixel = thread_index();
+    float radians = p.angle[0] * (3.14159265f / 180), sin = sinf(radians), cos = cosf(radians);
+    float x = pixel % p.width + 0.5f - p.center[0], y = pixel / p.width + 0.5f - p.center[1];
+    p.grid[2LL * pixel] = (x * cos - y * sin + p.center[0]) * 2 / p.width - 1;
+    p.grid[2LL * pixel + 1] = (x * sin + y * cos + p.center[1]) * 2 / p.height - 1;
+}

@@ -323,9 +323,13 @@ KERNEL_OF(RANKERS, nms_upright, Suppress) { suppress(p, p.upright); }
 
 KERNEL_OF(RANKERS, nms_rotated, Suppress) { suppress(p, Rotated{}); }
 
+KERNEL_OF(RANKERS, nms_gaussian, Suppress) { suppress(p, Gaussian{}); }
+
 KERNEL(nms_compare_upright, Suppress) { compare_round(p, p.upright); }
 
 KERNEL(nms_compare_rotated, Suppress) { compare_round(p, Rotated{}); }
+
+KERNEL(nms_compare_gaussian, Suppress) { compare_round(p, Gaussian{}); }
 
 // The outputs that a plugin does not have are null.
 struct Pad {
@@ -335,7 +339,9 @@ struct Pad {
     Ints labels, indices, counts;
     // Between the places of `out_boxes`, and of `out_scores`.
     int box_stride, score_stride;
-    int images, keep, no_label;
+    int images, keep;
+    // Of the labels and the indices.
+    int padding;
     bool clips, scores_are_logits;
 };
 
@@ -343,7 +349,7 @@ struct Pad {
 KERNEL(nms_pad, Pad) {
     if (thread_index() >= p.images * p.keep) return;
     int row = thread_index(), image = row / p.keep, place = row % p.keep, count = p.picks.counts[image];
-    Pick pick = {-1, p.no_label, 0};
+    Pick pick = {p.padding, p.padding, 0};
     Coordinates box = {};
     if (place < count) {
         pick = p.picks.values[image * p.picks.capacity + place];

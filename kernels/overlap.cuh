@@ -106,3 +106,22 @@ private:
         return (length > 0 ? sum / length : first) * (y1 - y0);
     }
 };
+
+struct Gaussian {
+    __device__ Outline outline(Coordinates box) const {
+        auto [x1, y1, x2, y2, angle] = box.values;
+        float width = x2 - x1, height = y2 - y1, cos = cosf(angle), sin = sinf(angle);
+        float along = width * width / 12, across = height * height / 12;
+        float xx = along * cos * cos + across * sin * sin, yy = along * sin * sin + across * cos * cos;
+        return {{x1 + width / 2, y1 + height / 2, xx, yy, (along - across) * cos * sin, fabsf(width * height) / 12, 0}};
+    }
+
+    __device__ float iou(const Outline& one, const Outline& other) const {
+        const float *a = one.values, *b = other.values;
+        float dx = b[0] - a[0], dy = b[1] - a[1], xx = a[2] + b[2], yy = a[3] + b[3], xy = a[4] + b[4];
+        float determinant = xx * yy - xy * xy, inverse = 1 / determinant;
+        float distance = (xx * dy * dy + yy * dx * dx - 2 * xy * dx * dy) * inverse / 4;
+        float shared = expf(-distance) * sqrtf(4 * a[5] * b[5] * inverse);
+        return determinant > 0 && shared > 0 ? 1 - sqrtf(fmaxf(1 - shared, 0)) : 0;
+    }
+};

@@ -36,7 +36,7 @@ struct Keying {
 enum class Coding { AsGiven, Corners, CentreAndSize };
 
 struct Boxes {
-    // [images, count, classes, width], and null or [anchor_images, count, 4].
+    // [images, count, classes, width], and null or [anchor_images, count, width].
     Floats values, anchors;
     int count, classes, width, anchor_images;
     int problems_per_image;
@@ -46,7 +46,7 @@ struct Boxes {
         int image = problem / problems_per_image;
         int row = (image * count + pick.index) * classes + min(pick.label, classes - 1);
         Coordinates box = Coordinates::read(values, width, row), anchor = {};
-        if (anchors) anchor = Coordinates::read(anchors, 4, min(image, anchor_images - 1) * count + pick.index);
+        if (anchors) anchor = Coordinates::read(anchors, width, min(image, anchor_images - 1) * count + pick.index);
         if (coding == Coding::Corners && anchors) {
             box = box.ordered(), anchor = anchor.ordered();
             for (int field = 0; field < 4; field++) box.values[field] += anchor.values[field];

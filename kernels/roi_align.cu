@@ -32,8 +32,8 @@ struct Pooling {
     int bins[2];
     int sampling_ratio;
     // `turn` multiplies the angles, and is 0 for upright RoIs.
-    float turn, finest_scale, growth, gamma;
-    bool aligned, widens, takes_max;
+    float turn, finest_scale, growth, gamma, least_samples;
+    bool aligned, widens, takes_max, compares_corners;
 };
 
 // Here and below, a RoI comes without its image index.
@@ -98,7 +98,7 @@ struct Steps {
 
     __device__ static Steps of(const Pooling& p, Span span, int axis, int bin, float offset) {
         float size = span.size / p.bins[axis], origin = span.start + bin * size;
-        float samples = p.sampling_ratio > 0 ? p.sampling_ratio : fmaxf(ceilf(size), 0);
+        float samples = p.sampling_ratio > 0 ? p.sampling_ratio : fmaxf(ceilf(size), p.least_samples);
         if (p.offset) origin += offset * (p.gamma * span.size);
         return {origin, size / samples, samples, 0, __float2int_rz(samples)};
     }
@@ -176,7 +176,8 @@ KERNEL(roi_align_pool, Pooling) {
     if (!p.takes_max && down.samples * across.samples > MOST_SAMPLES_PER_PIXEL * area) down.count = 0;
     Floats planes = level.map + ((int)image * p.channels + run.channel) * area;
     float pooled[RUN];
-    for (float& value : pooled) value = p.takes_max ? LOWEST : 0;
+    bool is_zero = !p.takes_max || (p.compares_corners && (down.samples == 0 || across.samples == 0));
+    for (float& value : pooled) value = is_zero ? 0 : LOWEST;
     for (int i = 0; i < down.count; i++) {
         for (int j = 0; j < across.count; j++) {
             float y = down[i] * cosine - across[j] * sine + tall.pivot;
@@ -186,7 +187,8 @@ KERNEL(roi_align_pool, Pooling) {
 #pragma unroll
             for (int channel = 0; channel < RUN; channel++) {
                 if (channel >= run.channels) break;
-                float sample = point.sample(planes + channel * area);
+                Floats plane = planes + channel * area;
+                float sample = p.compares_corners ? point.largest_term(plane) : point.sample(plane);
                 pooled[channel] = p.takes_max ? fmaxf(pooled[channel], sample) : pooled[channel] + sample;
             }
         }
@@ -196,4 +198,52 @@ KERNEL(roi_align_pool, Pooling) {
     for (int channel = 0; channel < RUN; channel++) {
         if (channel < run.channels) output.set(channel * bins, pooled[channel] * scale);
     }
+}
+
+// src/ops/roi_align/pyramid_plugin.rs explains the fields, and has the same steps.
+struct Placement {
+    float image[2];
+    float first_area, bins, sampling_ratio;
+    int transform;
+    bool is_absolute, has_y_first, counts_ends;
+};
+
+struct Placing {
+    Placement placement;
+    Floats rois;
+    float* corners;
+    int *image_indices, *levels;
+    float maps[4][2];
+    int count, per_image;
+};
+
+// A thread for each RoI of PyramidROIAlign_TRT.
+KERNEL(roi_align_place, Placing) {
+    if (thread_index() >= p.count) return;
+    const Placement& rule = p.placement;
+    int index = thread_index(), level = 0;
+    float low[2], high[2], area = 1;
+    for (int axis = 0; axis < 2; axis++) {
+        Floats ends = p.rois + (4 * index + (rule.has_y_first ? axis : 1 - axis));
+        float unit = rule.is_absolute ? rule.image[axis] : 1;
+        low[axis] = fmaxf(fminf(fminf(ends[0], ends[2]), unit), 0) / unit;
+        high[axis] = fmaxf(fminf(fmaxf(ends[0], ends[2]), unit), 0) / unit;
+        area *= high[axis] - low[axis] + (rule.counts_ends ? 1 / rule.image[axis] : 0);
+    }
+    for (float bound = rule.first_area; level < 3 && area > bound; bound *= 4) level++;
+    for (int axis = 0; axis < 2; axis++) {
+        float scale = p.maps[level][axis] - (rule.transform < 0);
+        float start = __fmul_rn(low[axis], scale), end = __fmul_rn(high[axis], scale);
+        if (rule.transform < 0) {
+            float half_bin = rule.bins > 1 ? (end - start) / (rule.bins - 1) / 2 : 0;
+            end = rule.bins > 1 ? end + half_bin : start;
+            start -= half_bin;
+        } else if (rule.transform == 0) {
+            float bin = (end - start) / rule.bins;
+            float half_step = bin / (rule.sampling_ratio > 0 ? rule.sampling_ratio : fmaxf(ceilf(bin), 1)) / 2;
+            start -= half_step, end -= half_step;
+        }
+        p.corners[4 * index + 1 - axis] = start, p.corners[4 * index + 3 - axis] = end;
+    }
+    p.image_indices[index] = index / p.per_image, p.levels[index] = level;
 }

@@ -72,6 +72,29 @@ impl Attributes<'_> {
         to_size(name, self.int(name, default.map(|size| size as i64))?, least)
     }
 
+    /// Which of `meanings` a number stands for, counting from 0.
+    pub fn choice(&self, name: &str, meanings: &[&str], default: Option<usize>) -> Result<usize> {
+        let value = self.int(name, default.map(|choice| choice as i64))?;
+        let choices: Vec<_> =
+            (0..).zip(meanings).map(|(number, meaning)| format!("{number} ({meaning})")).collect();
+        ensure!(
+            (0..meanings.len() as i64).contains(&value),
+            "attribute '{name}' must be {}, not {value}",
+            choices.join(" or ")
+        );
+        Ok(value as usize)
+    }
+
+    /// A (height, width) of counts, for which a single value may stand.
+    pub fn pair(&self, name: &str, least: usize, default: Option<[usize; 2]>) -> Result<[usize; 2]> {
+        match self.sizes(name, least)?.as_deref() {
+            None => default.ok_or_else(|| missing(name)),
+            Some(&[both]) => Ok([both; 2]),
+            Some(&[height, width]) => Ok([height, width]),
+            Some(other) => bail!("attribute '{name}' must be (height, width), not {other:?}"),
+        }
+    }
+
     /// A list of counts, each as in [`size`](Self::size).
     pub fn sizes(&self, name: &str, least: usize) -> Result<Option<Vec<usize>>> {
         let convert =

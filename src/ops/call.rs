@@ -68,7 +68,7 @@ impl<'a> Tensor<'a> {
         self.host_bytes()
     }
 
-    pub(super) fn host_bytes(&self) -> &'a [u8] {
+    fn host_bytes(&self) -> &'a [u8] {
         assert!(!self.is_on_gpu, "the tensor is on a GPU");
         if self.is_empty() || self.dtype == DType::String {
             // Aligned, so that it can be cast to any element type.
@@ -148,15 +148,17 @@ impl<'a, Device> Call<'a, Device> {
         for (input, port) in inputs.iter().zip(declaration.inputs) {
             input.as_ref().map(|input| check_size(port.name, &input.shape)).transpose()?;
         }
-        let dims = |input: &Tensor| input.shape.iter().copied().map(Dim::Fixed).collect();
-        let shapes = Shapes(inputs.iter().map(|input| input.as_ref().map(dims)).collect());
-        let output_shapes = RefCell::new(op.output_shapes(&shapes));
+        let output_shapes = RefCell::new(op.output_shapes(&shapes_of(&inputs)));
         let call = Self { device, declaration, inputs, outputs, output_shapes, allocated: Cell::new(0) };
         // Before any work, since kernels size their scratch memory by their outputs.
         for output in (0..call.output_shapes.borrow().len()).filter(|&output| call.wants_output(output)) {
             call.output_shape(output, None).map(|shape| call.check_output(output, &shape)).transpose()?;
         }
         Ok(call)
+    }
+
+    pub(super) fn input_shapes(&self) -> Shapes {
+        shapes_of(&self.inputs)
     }
 
     pub(super) fn limit(&self, allowance: Allowance) -> Limit {
@@ -195,6 +197,15 @@ impl<'a, Device> Call<'a, Device> {
             self.describe(source)
         );
         Ok(())
+    }
+
+    /// A copy of one of the declaration's `host_inputs`.
+    pub fn host_input(&self, input: usize) -> Result<HostTensor> {
+        let tensor = self.input(input)?;
+        ensure!(tensor.dtype() != DType::String, "{} must hold numbers", self.name(input));
+        let mut copy = HostTensor::try_filled(tensor.dtype(), tensor.shape(), 0)?;
+        copy.bytes_mut().copy_from_slice(tensor.host_bytes());
+        Ok(copy)
     }
 
     pub fn wants_output(&self, output: usize) -> bool {
@@ -279,6 +290,13 @@ impl<'a> Call<'a, Cpu<'a>> {
             _ => fill(self.output(output, count)?),
         }
     }
+}
+
+/// Absent inputs at the end are left out, so that none is taken for one of unknown rank.
+fn shapes_of(inputs: &[Option<Tensor>]) -> Shapes {
+    let count = inputs.iter().rposition(Option::is_some).map_or(0, |last| last + 1);
+    let dims = |input: &Tensor| input.shape.iter().copied().map(Dim::Fixed).collect();
+    Shapes(inputs[..count].iter().map(|input| input.as_ref().map(dims)).collect())
 }
 
 fn check_size(name: &str, shape: &[usize]) -> Result<usize> {

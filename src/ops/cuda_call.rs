@@ -1,9 +1,9 @@
 //! A call's tensors as CUDA kernels take them.
 
 use super::{Call, Op, Tensor};
+use crate::Result;
 use crate::cuda::{Floats, Gpu, Ints, Pointer};
-use crate::tensor::{DType, HostTensor};
-use crate::{Result, ensure};
+use crate::tensor::DType;
 
 impl Tensor<'_> {
     /// # Panics
@@ -42,15 +42,6 @@ impl Call<'_, Gpu<'_>> {
 
     fn view<V>(&self, input: usize, new: fn(DType, *const u8) -> Result<V>) -> Result<V> {
         self.input(input)?.gpu_view(new).map_err(|error| error.within(self.name(input)))
-    }
-
-    /// A copy of one of the declaration's `host_inputs`.
-    pub fn host_input(&self, input: usize) -> Result<HostTensor> {
-        let tensor = self.input(input)?;
-        ensure!(tensor.dtype() != DType::String, "{} must hold numbers", self.name(input));
-        let mut copy = HostTensor::try_filled(tensor.dtype(), tensor.shape(), 0)?;
-        copy.bytes_mut().copy_from_slice(tensor.host_bytes());
-        Ok(copy)
     }
 
     /// An output, with arbitrary contents. Here and below, `count` is as in [`allocate`](Self::allocate).

@@ -5,7 +5,7 @@ use super::{Attributes, Call, Constants, Device, Dim, Shapes, Tensor};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
 use crate::tensor::DType;
-use crate::{Error, Result};
+use crate::{Error, Result, ensure};
 
 pub const FLOATS: &[DType] = &[DType::F32, DType::F16];
 
@@ -17,6 +17,9 @@ pub struct Declaration {
     pub domains: &'static [&'static str],
     /// Whether the name alone identifies it, as it does for TensorRT. Then rewriting accepts any domain.
     pub any_domain: bool,
+    /// For a type that many ops share, such as `Plugin`: the text attribute that tells them apart, and its values
+    /// for this one.
+    pub selector: Option<(&'static str, &'static [&'static str])>,
     /// What [`PortType::Main`] may be.
     pub types: &'static [DType],
     pub inputs: &'static [Port],
@@ -49,6 +52,7 @@ impl Declaration {
             name,
             domains,
             any_domain: true,
+            selector: None,
             types: FLOATS,
             inputs: &[],
             outputs: &[],
@@ -62,6 +66,17 @@ impl Declaration {
     /// The same for an op that no exporter writes.
     pub const fn private(name: &'static str, build: fn(&Attributes) -> Result<Box<dyn Op>>) -> Self {
         Self { domains: &[], any_domain: false, ..Self::new(name, build) }
+    }
+
+    /// Refuses a node that has this op's type, but whose [`selector`](Self::selector) names another op.
+    pub fn check_selector(&self, attributes: &Attributes) -> Result<()> {
+        let Some((attribute, values)) = self.selector else { return Ok(()) };
+        let value = attributes.text(attribute, None)?;
+        ensure!(
+            values.contains(&value.as_str()),
+            "attribute '{attribute}' must be one of {values:?}, not {value:?}"
+        );
+        Ok(())
     }
 
     pub fn has_cuda(&self) -> bool {

@@ -32,12 +32,15 @@ cfg_if::cfg_if! {
         mod deform_conv;
         mod grid_sample;
         mod indexing;
+        mod inverse;
         mod nms;
         mod normalize;
         pub mod parameters;
+        mod pooling;
         mod resample;
         mod roi_align;
         mod scan;
+        mod scatter;
 
         mod registry;
         pub use registry::{find, private_registry, registry};

@@ -17,23 +17,49 @@ const MMLAB: &[&str] = &["mmdeploy", "mmcv"];
 const MMLAB_OR_DEFAULT: &[&str] = &["mmdeploy", "mmcv", ""];
 const DEFAULT: &[&str] = &[""];
 const TRT_OR_DEFAULT: &[&str] = &["TRT", ""];
+const CONTRIB_OR_DEFAULT: &[&str] = &["ai.onnx.contrib", ""];
 const NVIDIA: &[&str] = &["nvidia", "com.nvidia", "trt", "trt.plugins"];
 
 const DCN_V2: &str = "MMCVModulatedDeformConv2d";
+const GRID_2D: &str = "GridSampler2DTRT";
+const BEVFORMER_ATTENTION: &str = "MultiScaleDeformableAttnTRT";
 const NVIDIA_ATTENTION: &str = "MultiscaleDeformableAttnPlugin_TRT";
 
 /// Each line starts with the op's own name. Ops that share a parser share its spellings.
 const OTHERS: &[(&str, Other)] = &[
     (DCN_V2, Name(DCN_V2, DEFAULT)),
     (DCN_V2, Name("ModulatedDeformConv2d", MMLAB_OR_DEFAULT)),
+    (DCN_V2, Name("DCNv2", DEFAULT)),
+    (DCN_V2, Name("DCN", DEFAULT)),
+    (DCN_V2, Name("ModulatedDeformableConv2dTRT", DEFAULT)),
+    (DCN_V2, Name("ModulatedDeformableConv2dTRT2", DEFAULT)),
     (DCN_V2, Attribute("groups", &["group"])),
     (DCN_V2, Attribute("deform_groups", &["deformable_groups", "deformable_group"])),
     ("MMCVDeformConv2d", Name("MMCVDeformConv2d", DEFAULT)),
+    ("DCNv2_TRT", Name("DCNv2_TRT", DEFAULT)),
+    ("DCNv2_TRT", Name("_DCNv2", CONTRIB_OR_DEFAULT)),
+    (GRID_2D, Name(GRID_2D, DEFAULT)),
+    (GRID_2D, Name("GridSampler2DTRT2", DEFAULT)),
+    (GRID_2D, Name("GridSampler3DTRT", DEFAULT)),
+    (GRID_2D, Name("GridSampler3DTRT2", DEFAULT)),
+    ("RotateTRT", Name("RotateTRT", DEFAULT)),
+    ("RotateTRT", Name("RotateTRT2", DEFAULT)),
+    ("ROIAlign_TRT", Name("ROIAlign_TRT", TRT_OR_DEFAULT)),
+    ("ROIAlign_TRT", Name("ROIAlignX_TRT", TRT_OR_DEFAULT)),
+    ("PyramidROIAlign_TRT", Name("PyramidROIAlign_TRT", TRT_OR_DEFAULT)),
+    (BEVFORMER_ATTENTION, Name(BEVFORMER_ATTENTION, DEFAULT)),
+    (BEVFORMER_ATTENTION, Name("MultiScaleDeformableAttnTRT2", DEFAULT)),
     (NVIDIA_ATTENTION, Name(NVIDIA_ATTENTION, NVIDIA)),
     ("MMCVCARAFE", Name("MMCVCARAFENaive", MMLAB)),
+    ("bev_pool_v2", Name("BEVPoolV2TRT", DEFAULT)),
+    ("bev_pool_v2", Name("BEVPoolV2TRT2", DEFAULT)),
     ("bev_pool_v2", Attribute("output_height", &["out_height"])),
     ("bev_pool_v2", Attribute("output_width", &["out_width"])),
     ("EfficientNMS_TRT", Name("EfficientNMS_TRT", TRT_OR_DEFAULT)),
+    ("EfficientNMSX_TRT", Name("EfficientNMSX_TRT", TRT_OR_DEFAULT)),
+    ("EfficientNMSX_TRT", Name("EfficientIdxNMS_TRT", TRT_OR_DEFAULT)),
+    ("EfficientNMSX_TRT", Name("YOLO_NMS_TRT", TRT_OR_DEFAULT)),
+    ("EfficientRotatedNMS_TRT", Name("EfficientRotatedNMS_TRT", TRT_OR_DEFAULT)),
     ("BatchedNMSDynamic_TRT", Name("BatchedNMSDynamic_TRT", TRT_OR_DEFAULT)),
     ("BatchedNMS_TRT", Name("BatchedNMS_TRT", TRT_OR_DEFAULT)),
     ("TRTInstanceNormalization", Name("TRTInstanceNormalization", DEFAULT)),
@@ -42,6 +68,11 @@ const OTHERS: &[(&str, Other)] = &[
     ("LayerNorm", Name("LayerNorm", NVIDIA)),
     ("LayerNorm", Attribute("gamma", &["weight"])),
     ("LayerNorm", Attribute("beta", &["bias"])),
+    ("PPScatterPlugin", Name("PPScatterPlugin", DEFAULT)),
+    ("PPScatterPlugin", Name("PillarScatterPlugin", DEFAULT)),
+    ("ScatterBEV", Name("ScatterBEV", DEFAULT)),
+    ("InverseTRT", Name("InverseTRT", DEFAULT)),
+    ("InverseTRT", Name("InverseTRT2", DEFAULT)),
 ];
 
 /// An op author's library has none of our ops, and so none of their names.

@@ -5,13 +5,15 @@ use std::sync::LazyLock;
 
 use super::{
     Declaration, attention, bev_pool, channels_last, conv, deform_attention, deform_conv, grid_sample,
-    indexing, nms, normalize, resample, roi_align, scan,
+    indexing, inverse, nms, normalize, pooling, resample, roi_align, scan, scatter,
 };
 
 const FAMILIES: &[&[Declaration]] = &[
     deform_conv::OPS,
+    deform_conv::OTHERS,
     grid_sample::OPS,
     roi_align::OPS,
+    pooling::OPS,
     deform_attention::OPS,
     resample::OPS,
     bev_pool::OPS,
@@ -20,6 +22,8 @@ const FAMILIES: &[&[Declaration]] = &[
     attention::OPS,
     indexing::OPS,
     scan::OPS,
+    scatter::OPS,
+    inverse::OPS,
 ];
 
 /// Ops that only our own rewriting writes. No file is searched for them, and no op library has them.

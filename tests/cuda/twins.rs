@@ -97,7 +97,7 @@ fn planted_mismatches_are_caught() {
         ("int padding;", "float padding;", "GridSample::padding is int in Rust"),
         ("int extent[3];", "unsigned extent[3];", "GridSample::extent is ArrayOf<int, 3> in Rust"),
         ("align_corners", "aligns", "no member named 'align_corners'"),
-        ("bool align_corners;", "bool align_corners, extra;", "decomposes into 10 elements"),
+        ("has_planar_grid;", "has_planar_grid, extra;", "decomposes into 11 elements"),
     ] {
         let report = mismatches("grid_sample.cu", |source| source.replace(right, wrong));
         assert!(report.contains(complaint), "'{wrong}' gave: {report}");

@@ -145,7 +145,7 @@ fn an_index_out_of_range_is_refused() {
 
 #[test]
 fn inconsistent_inputs_are_named() {
-    assert_refused(OP, &PLAIN.case().int("output_z", 2), &["'output_z' must be 1"]);
+    assert_refused(OP, &PLAIN.case().int("output_z", 0), &["'output_z' must be from 1"]);
     let mut case = PLAIN.case();
     input_mut(&mut case, 4).values_mut::<i32>().fill(7);
     assert_refused(OP, &case, &["two intervals name cell 7"]);

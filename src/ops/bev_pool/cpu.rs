@@ -9,8 +9,9 @@ use super::{
     DEPTH, FEAT, LENGTHS, RANKS_BEV, RANKS_DEPTH, RANKS_FEAT, STARTS, Sizes, bad_interval, bad_rank,
     overlapping, shared_cell,
 };
-use crate::cpu::Cpu;
+use crate::cpu::lists::ScratchList;
 use crate::cpu::pixels::{Terms, sum_pixels, with_slack};
+use crate::cpu::{Cpu, SharedSlice};
 use crate::ops::Call;
 use crate::tensor::DType;
 use crate::{Error, Result, ensure};
@@ -67,7 +68,7 @@ fn pool_by<T: Pod + Into<i64> + Sync>(
     let longer = with_slack(cpu, &feat, sizes.channels)?;
     let (depth, feat) = (&*depth, longer.as_deref().unwrap_or(&feat));
     let names = [RANKS_DEPTH, RANKS_FEAT].map(|input| call.name(input));
-    cpu.for_each_chunk(output, TASK_CELLS * sizes.channels, |task, output| {
+    let sum_cells = |task: usize, output: &mut [f32]| {
         for (&[start, end], output) in
             cells[task * TASK_CELLS..].iter().zip(output.chunks_exact_mut(sizes.channels))
         {
@@ -80,6 +81,26 @@ fn pool_by<T: Pod + Into<i64> + Sync>(
                 feat_ranks: &feat_ranks[points],
             };
             dispatch!(cpu.level, simd => sum_pixels(simd, feat, sizes.pixels, &interval, output));
+        }
+        Ok(())
+    };
+    if !sizes.has_channels_first {
+        return cpu.for_each_chunk(output, TASK_CELLS * sizes.channels, sum_cells);
+    }
+    let output = SharedSlice::new(output);
+    cpu.for_each(sizes.cells.div_ceil(TASK_CELLS), |task| {
+        let own = &cells[task * TASK_CELLS..sizes.cells.min((task + 1) * TASK_CELLS)];
+        let mut sums = cpu.scratch(&[own.len(), sizes.channels])?;
+        sum_cells(task, &mut sums)?;
+        // Most cells of a volume are empty.
+        let mut filled = ScratchList::new(cpu, &[own.len()])?;
+        filled.extend((0..own.len()).filter(|&cell| own[cell] != [0; 2]));
+        for channel in 0..sizes.channels {
+            let start = channel * sizes.cells + task * TASK_CELLS;
+            // SAFETY: no other task has these cells.
+            let plane = unsafe { output.part(start..start + own.len()) };
+            plane.fill(0.0);
+            filled.iter().for_each(|&cell| plane[cell] = sums[cell * sizes.channels + channel]);
         }
         Ok(())
     })

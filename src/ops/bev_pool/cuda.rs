@@ -37,6 +37,7 @@ twin! {
         points: i32,
         intervals: i32,
         channels: i32,
+        has_channels_first: bool,
     }
 }
 
@@ -52,7 +53,7 @@ pub fn example(rng: &mut fastrand::Rng) -> Case {
 }
 
 pub fn pool(call: &Call<Gpu>, sizes: Sizes) -> Result<()> {
-    let (gpu, Sizes { depths, pixels, channels, points, cells }) = (&call.device, sizes);
+    let (gpu, Sizes { depths, pixels, channels, points, cells, has_channels_first }) = (&call.device, sizes);
     let (output, intervals) = (call.output_floats(0, None)?, call.input(STARTS)?.len());
     if channels == 0 {
         return Ok(());
@@ -78,6 +79,7 @@ pub fn pool(call: &Call<Gpu>, sizes: Sizes) -> Result<()> {
         points: points as i32,
         intervals: intervals as i32,
         channels: channels as i32,
+        has_channels_first,
     };
     // SAFETY: the lists have these lengths, and the kernels check each index in them.
     unsafe {

@@ -7,7 +7,7 @@ use super::limits::SAMPLES;
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
-use crate::{Result, bail, ensure};
+use crate::{Result, bail};
 
 pub const OPS: &[Declaration] = &[Declaration {
     inputs: &[
@@ -33,6 +33,8 @@ const STARTS: usize = 5;
 const LENGTHS: usize = 6;
 
 struct BevPool {
+    /// With more than one, the output's channels come first.
+    layers: usize,
     height: usize,
     width: usize,
 }
@@ -47,14 +49,14 @@ struct Sizes {
     points: usize,
     /// Of the output.
     cells: usize,
+    has_channels_first: bool,
 }
 
 impl BevPool {
     fn build(attributes: &Attributes) -> Result<Box<dyn Op>> {
-        let layers = attributes.int("output_z", Some(1))?;
-        ensure!(layers == 1, "attribute 'output_z' must be 1, not {layers}");
         let side = |name| attributes.size(attributes.spelling_of(OPS[0].name, name), 1, Some(128));
-        Ok(Box::new(Self { height: side("output_height")?, width: side("output_width")? }))
+        let layers = attributes.size("output_z", 1, Some(1))?;
+        Ok(Box::new(Self { layers, height: side("output_height")?, width: side("output_width")? }))
     }
 
     fn sizes<Device>(&self, call: &Call<Device>) -> Result<Sizes> {
@@ -67,7 +69,8 @@ impl BevPool {
         call.expect_shape(LENGTHS, &[intervals], STARTS)?;
         call.limit(SAMPLES).check(&[points, channels])?;
         let (depths, pixels) = (call.input(DEPTH)?.len(), pixels.iter().product());
-        Ok(Sizes { depths, pixels, channels, points, cells: self.height * self.width })
+        let cells = self.layers * self.height * self.width;
+        Ok(Sizes { depths, pixels, channels, points, cells, has_channels_first: self.layers > 1 })
     }
 }
 
@@ -93,7 +96,11 @@ fn shared_cell(cell: usize) -> String {
 impl Op for BevPool {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         let channels = inputs.of(FEAT).and_then(<[Dim]>::last).copied().unwrap_or(Dim::Unknown);
-        vec![Some(vec![Dim::Fixed(1), Dim::Fixed(self.height), Dim::Fixed(self.width), channels])]
+        let [one, layers, height, width] = [1, self.layers, self.height, self.width].map(Dim::Fixed);
+        vec![Some(match self.layers {
+            1 => vec![one, height, width, channels],
+            _ => vec![one, channels, layers, height, width],
+        })]
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {

@@ -7,6 +7,7 @@ use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::Sizes;
+use super::relative::References;
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::pixels::{Terms, sum_pixels, with_slack};
@@ -40,15 +41,15 @@ struct Attention<'a> {
     sizes: Sizes,
     anchors: &'a [Anchors],
     value: &'a [f32],
-    locations: &'a [f32],
-    weights: &'a [f32],
 }
 
-/// `inputs` numbers the value, the locations and the weights.
+/// `inputs` numbers the value, the locations and the weights. With `references`, the last two are offsets and
+/// logits.
 pub fn attend(
     call: &Call<Cpu>,
     sizes: Sizes,
     inputs: [usize; 3],
+    references: Option<&References>,
     anchor: impl Fn(usize) -> Anchor,
     origin: impl Fn(usize) -> [f32; 2] + Sync,
 ) -> Result<()> {
@@ -74,14 +75,19 @@ pub fn attend(
         }
         let longer = with_slack(cpu, &value, channels)?;
         let value = longer.as_deref().unwrap_or(&value);
-        let attention =
-            Attention { sizes, anchors: &anchors, value, locations: &locations, weights: &weights };
+        let attention = Attention { sizes, anchors: &anchors, value };
         let task_queries = TASK_POINTS.div_ceil(heads * points);
         cpu.for_each_chunk(output, task_queries * heads * channels, |task, output| {
             let mut taps = cpu.scratch::<[Tap; 4]>(&[anchors.len()])?;
+            let mut resolved = references.map(|references| references.scratch(cpu)).transpose()?;
             for (query, output) in (task * task_queries..).zip(output.chunks_exact_mut(heads * channels)) {
                 let origin = origin(query % queries);
-                dispatch!(cpu.level, simd => attention.answer(simd, query, origin, &mut taps, output));
+                let mut given =
+                    [&locations[2 * query * heads * points..], &weights[query * heads * points..]];
+                if let Some((references, resolved)) = references.zip(resolved.as_deref_mut()) {
+                    given = dispatch!(cpu.level, simd => references.resolve(simd, query, given, resolved));
+                }
+                dispatch!(cpu.level, simd => attention.answer(simd, query, origin, given, &mut taps, output));
             }
             Ok(())
         })
@@ -89,21 +95,22 @@ pub fn attend(
 }
 
 impl Attention<'_> {
-    /// `query` counts across all images.
+    /// `query` counts across all images. The locations and the weights start at its own.
     #[inline(always)]
     fn answer<S: Simd>(
         &self,
         simd: S,
         query: usize,
         origin: [f32; 2],
+        [locations, weights]: [&[f32]; 2],
         taps: &mut [[Tap; 4]],
         output: &mut [f32],
     ) {
         let (Sizes { pixels, heads, channels, queries, points, .. }, lanes) = (self.sizes, S::f32s::LEN);
         for (vector, (anchors, taps)) in self.anchors.iter().zip(&mut *taps).enumerate() {
-            let start = query * heads * points + vector * lanes;
-            let [x, y] = load_pairs(simd, &self.locations[2 * start..]);
-            let weight = load_partial(simd, &self.weights[start..]);
+            let start = vector * lanes;
+            let [x, y] = load_pairs(simd, &locations[2 * start..]);
+            let weight = load_partial(simd, &weights[start..]);
             let [top, bottom] = axis_taps::<S>(anchors, 0, y, origin[0]);
             let [left, right] = axis_taps::<S>(anchors, 1, x, origin[1]);
             let (first, stride) =

@@ -148,7 +148,7 @@ impl Op for Dcnv3 {
         };
         let [down, across] = self.axes.map(|axis| axis.stride);
         let origin = |query: usize| [(query / columns * down) as f32, (query % columns * across) as f32];
-        cpu::attend(call, sizes, [INPUT, OFFSET, MASK], anchor, origin)
+        cpu::attend(call, sizes, [INPUT, OFFSET, MASK], None, anchor, origin)
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {

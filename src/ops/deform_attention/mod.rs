@@ -3,6 +3,7 @@
 mod cpu;
 mod cuda;
 mod dcnv3;
+mod relative;
 mod traced;
 
 use super::limits::SAMPLES;
@@ -43,6 +44,7 @@ pub const OPS: &[Declaration] = &[
         cuda_example: Some(dcnv3::example),
         ..Declaration::new("TRTDCNv3", dcnv3::Dcnv3::build)
     },
+    relative::RELATIVE,
 ];
 
 pub const PRIVATE: &[Declaration] = &[traced::TRACED];
@@ -133,7 +135,7 @@ impl Op for Attention {
         let level = |number: usize| [shapes[2 * number], shapes[2 * number + 1], starts[number]];
         (0..levels).try_for_each(|number| sizes.check_level(number, level(number)))?;
         let anchor = |point| sizes.anchor(point, levels, level);
-        cpu::attend(call, sizes, [VALUE, LOCATIONS, WEIGHTS], anchor, |_| [0.0; 2])
+        cpu::attend(call, sizes, [VALUE, LOCATIONS, WEIGHTS], None, anchor, |_| [0.0; 2])
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {

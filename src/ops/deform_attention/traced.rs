@@ -94,7 +94,7 @@ impl Op for Traced {
         let sizes = self.sizes(call)?;
         let table = level_table(&sizes, &call.ints(MAP_SHAPES)?)?;
         let anchor = |point| sizes.anchor(point, self.levels, |number| table[number]);
-        cpu::attend(call, sizes, OPERANDS, anchor, |_| [0.0; 2])
+        cpu::attend(call, sizes, OPERANDS, None, anchor, |_| [0.0; 2])
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {

@@ -55,6 +55,11 @@ impl Field {
         Self { values, image: channels * height * width, channel, pixel }
     }
 
+    /// The first of `values`, everywhere.
+    pub fn uniform(values: Floats) -> Self {
+        Self { values, ..Self::default() }
+    }
+
     pub fn skip(self, images: usize, channels: usize) -> Self {
         Self {
             values: self.values.skip(images * self.image as usize + channels * self.channel as usize),

@@ -1,10 +1,14 @@
 //! Deformable convolution: DCNv2, and DCNv1, which is DCNv2 without mask and bias.
 
+mod centernet;
 mod cpu;
 mod cuda;
 mod layout;
+mod masked;
 
+pub use centernet::CenterNetParameters;
 use layout::Layout;
+pub use masked::MaskedConvParameters;
 
 use super::limits::SAMPLES;
 use super::shape::map_size;
@@ -40,6 +44,8 @@ pub const OPS: &[Declaration] = &[
         ..Declaration::new("MMCVDeformConv2d", |attributes| DeformConv::build(attributes, false))
     },
 ];
+
+pub const OTHERS: &[Declaration] = &[centernet::DCN_V2, centernet::PLUGIN, masked::MASKED_CONV];
 
 /// With an activation folded in, and a mask in any of the forms that its attribute `mask` names.
 ///
@@ -95,7 +101,6 @@ fn fused_example(rng: &mut fastrand::Rng) -> Case {
 const INPUT: usize = 0;
 const OFFSET: usize = 1;
 const MASK: usize = 2;
-const BIAS: usize = 4;
 
 /// A call's sizes, checked against each other. Pairs are (height, width).
 #[derive(Clone, Copy, Debug)]
@@ -145,14 +150,11 @@ pub struct DeformConvParameters {
 impl DeformConvParameters {
     pub fn parse(attributes: &Attributes) -> Result<Self> {
         let pair = |name, least| match attributes.sizes(name, least)?.as_deref() {
-            None => Ok([least; 2]),
-            Some(&[both]) => Ok([both; 2]),
-            Some(&[height, width]) => Ok([height, width]),
             // mmdeploy's DCNv1 repeats each padding, which is not ONNX's order.
             Some(&[top, bottom, left, right]) if name == "padding" && top == bottom && left == right => {
                 Ok([top, left])
             }
-            Some(other) => bail!("attribute '{name}' must be (height, width), not {other:?}"),
+            _ => attributes.pair(name, least, Some([least; 2])),
         };
         let count = |name| attributes.size(attributes.spelling_of(MODULATED, name), 1, Some(1));
         Ok(Self {
@@ -252,8 +254,8 @@ impl DeformConv {
         if self.mask == Mask::Given {
             expect(MASK, [images, points, rows, columns], INPUT)?;
         }
-        if has_bias(call) {
-            call.expect_shape(BIAS, &[filter.output_channels], weight)?;
+        if let Some(bias) = self.bias_input(call) {
+            call.expect_shape(bias, &[filter.output_channels], weight)?;
         }
         call.limit(SAMPLES).check(&[images, filter.channels, filter.taps(), rows, columns])?;
         let input = map_size(height, width);
@@ -261,11 +263,11 @@ impl DeformConv {
         Frame::new(input[0], input[1])?;
         Ok(Geometry { images, input, output: [rows, columns], axes: self.axes, filter })
     }
-}
 
-/// Old exporters write an empty tensor for "no bias".
-fn has_bias<Device>(call: &Call<Device>) -> bool {
-    call.optional(BIAS).is_some_and(|bias| !bias.is_empty())
+    /// Old exporters write an empty tensor for "no bias".
+    fn bias_input<Device>(&self, call: &Call<Device>) -> Option<usize> {
+        Some(self.weight_input() + 1).filter(|&bias| call.optional(bias).is_some_and(|bias| !bias.is_empty()))
+    }
 }
 
 impl Op for DeformConv {
@@ -320,7 +322,7 @@ impl Op for DeformConv {
         };
         let (input, offset) = (read(INPUT, 0)?, read(OFFSET, self.spare_offsets)?);
         let mask = (self.mask == Mask::Given).then(|| read(MASK, 0)).transpose()?;
-        let bias = has_bias(call).then(|| call.floats(BIAS)).transpose()?;
+        let bias = self.bias_input(call).map(|bias| call.floats(bias)).transpose()?;
         let operands = cpu::Operands {
             input: input.1.as_deref().unwrap_or(&input.0),
             offset: offset.1.as_deref().unwrap_or(&offset.0),
@@ -354,7 +356,7 @@ impl Op for DeformConv {
             has_logits: self.mask == Mask::Logits,
             weight: call.floats(self.weight_input())?,
             weight_layout: self.weight_layout,
-            bias: if has_bias(call) { call.floats(BIAS)? } else { Floats::default() },
+            bias: self.bias_input(call).map_or(Ok(Floats::default()), |bias| call.floats(bias))?,
             activation: self.activation,
             output: call.output_floats(0, None)?,
             layout: self.layout,

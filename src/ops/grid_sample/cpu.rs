@@ -2,12 +2,12 @@
 
 use fearless_simd::prelude::*;
 
-use super::{Geometry, GridSample, Interpolation, Padding};
+use super::{Geometry, GridSample, Interpolation, PLANAR_UNIT, Padding};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::gather::Gathers;
 
-use crate::cpu::simd::{MAX_LANES, load, prefetch};
+use crate::cpu::simd::{MAX_LANES, load, load_partial, prefetch};
 use crate::cpu::taps::{AxisTap, Tap, cubic_weights, load_pairs};
 use crate::cpu::warp::{Locator, warp};
 
@@ -65,9 +65,27 @@ impl<'a> Grid<'a> {
     fn image_points<S: Simd>(&self, simd: S, start: usize) -> [S::f32s; 2] {
         /// Points are located in bursts, between which the processor stops fetching ahead by itself.
         const AHEAD: usize = 1024;
+        if self.mode.has_planar_grid {
+            return [self.read_plane(simd, start, 0), self.read_plane(simd, start, 1)];
+        }
         prefetch(self.coordinates, 2 * start + AHEAD);
         prefetch(self.coordinates, 2 * start + AHEAD + MAX_LANES);
         load_pairs(simd, &self.coordinates[2 * start..])
+    }
+
+    #[inline(always)]
+    fn volume_points<S: Simd>(&self, simd: S, start: usize) -> [S::f32s; 3] {
+        if !self.mode.has_planar_grid {
+            return load_triples(simd, &self.coordinates[3 * start..]);
+        }
+        [self.read_plane(simd, start, 0), self.read_plane(simd, start, 1), self.read_plane(simd, start, 2)]
+    }
+
+    #[inline(always)]
+    fn read_plane<S: Simd>(&self, simd: S, start: usize, axis: usize) -> S::f32s {
+        let (points, axes) = (self.geometry.sizes.points, 2 + usize::from(self.geometry.is_volume));
+        let first = (start / points * axes + axis) * points + start % points;
+        load_partial(simd, &self.coordinates[first..]) / PLANAR_UNIT
     }
 
     #[inline(always)]
@@ -142,7 +160,7 @@ impl<const SPAN: usize> Locator for Spanning<'_, SPAN> {
         let grid = self.0;
         let is_volume = SPAN < 4 && grid.geometry.is_volume;
         let [x, y, z] = if is_volume {
-            load_triples(simd, &grid.coordinates[3 * start..])
+            grid.volume_points(simd, start)
         } else {
             let [x, y] = grid.image_points(simd, start);
             [x, y, x]

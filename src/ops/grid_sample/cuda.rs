@@ -1,6 +1,6 @@
 //! Launches kernels/grid_sample.cu.
 
-use super::{GRID, GridSample, INPUT, Interpolation};
+use super::{Geometry, GridSample, INPUT, Interpolation};
 use crate::Result;
 use crate::cpu::warp::Sizes;
 use crate::cuda::{Floats, Gpu, Grid, twin};
@@ -20,23 +20,22 @@ twin! {
         extent: [i32; 3],
         padding: i32,
         align_corners: bool,
+        has_planar_grid: bool,
     }
 }
 
-pub fn example(rng: &mut fastrand::Rng) -> Case {
-    Case::default().input(HostTensor::random(&[2, 11, 5, 7], -1.0..1.0, rng)).input(HostTensor::random(
-        &[2, 6, 9, 2],
-        -1.3..1.3,
-        rng,
-    ))
+pub fn example(rng: &mut fastrand::Rng, grid: [usize; 4], reach: f32) -> Case {
+    let input = HostTensor::random(&[2, 11, 5, 7], -1.0..1.0, rng);
+    Case::default().input(input).input(HostTensor::random(&grid, -reach..reach, rng))
 }
 
-pub fn sample(op: &GridSample, call: &Call<Gpu>) -> Result<()> {
-    let geometry = op.geometry(call)?;
+/// # Safety
+/// The call's input and output, and `grid`, have the sizes that `geometry` gives them.
+pub unsafe fn sample(op: &GridSample, call: &Call<Gpu>, geometry: Geometry, grid: Floats) -> Result<()> {
     let Sizes { images, channels, points, .. } = geometry.sizes;
     let parameters = Parameters {
         input: call.floats(INPUT)?,
-        grid: call.floats(GRID)?,
+        grid,
         output: call.output_floats(0, None)?,
         images: images as i32,
         channels: channels as i32,
@@ -44,6 +43,7 @@ pub fn sample(op: &GridSample, call: &Call<Gpu>) -> Result<()> {
         extent: geometry.extent.map(|size| size as i32),
         padding: op.padding as i32,
         align_corners: op.align_corners,
+        has_planar_grid: op.has_planar_grid,
     };
     let kernel = match (op.interpolation, geometry.is_volume) {
         (Interpolation::Nearest, false) => "grid_sample_nearest",
@@ -52,6 +52,6 @@ pub fn sample(op: &GridSample, call: &Call<Gpu>) -> Result<()> {
         (Interpolation::Linear, true) => "grid_sample_linear_volume",
         (Interpolation::Cubic, _) => "grid_sample_cubic",
     };
-    // SAFETY: `geometry` checked the shapes, and the kernel checks each pixel that it reads.
+    // SAFETY: the caller vouches for the sizes, and the kernel checks each pixel that it reads.
     unsafe { call.device.launch(kernel, Grid::channel_runs([images, channels, points]), &parameters) }
 }

@@ -1,7 +1,9 @@
 //! PyTorch's `grid_sample`, for images and volumes.
 
+mod aten;
 mod cpu;
 mod cuda;
+mod rotate;
 
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
@@ -9,12 +11,29 @@ use crate::cpu::warp::Sizes;
 use crate::cuda::Gpu;
 use crate::{Result, bail, ensure};
 
-pub const OPS: &[Declaration] = &[Declaration {
+const GRID_SAMPLER: Declaration = Declaration {
     inputs: &[Port::main("input"), Port::any("grid")],
     outputs: &[Port::main("output")],
-    cuda_example: Some(cuda::example),
+    cuda_example: Some(|rng| cuda::example(rng, [2, 6, 9, 2], 1.3)),
     ..Declaration::new("grid_sampler", |attributes| Ok(Box::new(GridSample::parse(attributes)?)))
-}];
+};
+
+pub const OPS: &[Declaration] = &[
+    GRID_SAMPLER,
+    Declaration {
+        name: "GridSampler2DTRT",
+        build: |attributes| {
+            Ok(Box::new(GridSample { has_planar_grid: true, ..GridSample::parse(attributes)? }))
+        },
+        cuda_example: Some(|rng| cuda::example(rng, [2, 2, 6, 9], 13.0)),
+        ..GRID_SAMPLER
+    },
+    aten::ATEN,
+    rotate::ROTATE,
+];
+
+/// The value of a planar grid that means 1, the input's far edge. `PLANAR_UNIT` in kernels/grid_sample.cu.
+pub const PLANAR_UNIT: f32 = 10.0;
 
 const INPUT: usize = 0;
 const GRID: usize = 1;
@@ -39,6 +58,8 @@ pub struct GridSample {
     pub interpolation: Interpolation,
     pub padding: Padding,
     pub align_corners: bool,
+    /// BEVFormer's form: each coordinate has a plane of its own, and is [`PLANAR_UNIT`] times as large.
+    pub has_planar_grid: bool,
 }
 
 /// A call's sizes, checked against each other.
@@ -68,15 +89,26 @@ impl GridSample {
                 bail!("attribute 'padding_mode' must be 0 (zeros), 1 (border) or 2 (reflection), not {other}")
             }
         };
-        Ok(Self { interpolation, padding, align_corners: attributes.flag("align_corners", false)? })
+        Ok(Self {
+            interpolation,
+            padding,
+            align_corners: attributes.flag("align_corners", false)?,
+            has_planar_grid: false,
+        })
+    }
+
+    /// Checks a grid of `RANK` axes, and counts the points of each image.
+    fn points<const RANK: usize, Device>(&self, call: &Call<Device>, images: usize) -> Result<usize> {
+        let (mut expected, axes) = (call.dims::<RANK>(GRID)?, RANK - 2);
+        (expected[0], expected[if self.has_planar_grid { 1 } else { RANK - 1 }]) = (images, axes);
+        call.expect_shape(GRID, &expected, INPUT)?;
+        Ok(expected[1..].iter().product::<usize>() / axes)
     }
 
     fn geometry<Device>(&self, call: &Call<Device>) -> Result<Geometry> {
         let (images, channels, extent, points, is_volume) = match *call.input(INPUT)?.shape() {
             [images, channels, height, width] => {
-                let [_, rows, columns, _] = call.dims(GRID)?;
-                call.expect_shape(GRID, &[images, rows, columns, 2], INPUT)?;
-                (images, channels, [width, height, 1], rows * columns, false)
+                (images, channels, [width, height, 1], self.points::<4, _>(call, images)?, false)
             }
             [images, channels, depth, height, width] => {
                 ensure!(
@@ -84,9 +116,7 @@ impl GridSample {
                     "{} must have 4 axes for bicubic sampling",
                     call.describe(INPUT)
                 );
-                let [_, slices, rows, columns, _] = call.dims(GRID)?;
-                call.expect_shape(GRID, &[images, slices, rows, columns, 3], INPUT)?;
-                (images, channels, [width, height, depth], slices * rows * columns, true)
+                (images, channels, [width, height, depth], self.points::<5, _>(call, images)?, true)
             }
             _ => bail!("{} must have 4 or 5 axes", call.describe(INPUT)),
         };
@@ -98,7 +128,13 @@ impl GridSample {
 impl Op for GridSample {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         let rank = inputs.of(INPUT).or(inputs.of(GRID)).map(<[Dim]>::len);
-        let dim = |axis| if axis < 2 { inputs.dim(INPUT, axis) } else { inputs.dim(GRID, axis - 1) };
+        let dim = |axis| {
+            if axis < 2 {
+                inputs.dim(INPUT, axis)
+            } else {
+                inputs.dim(GRID, axis - usize::from(!self.has_planar_grid))
+            }
+        };
         vec![rank.map(|rank| (0..rank).map(dim).collect())]
     }
 
@@ -114,6 +150,8 @@ impl Op for GridSample {
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
-        cuda::sample(self, call)
+        let (geometry, grid) = (self.geometry(call)?, call.floats(GRID)?);
+        // SAFETY: `geometry` checked the shapes.
+        unsafe { cuda::sample(self, call, geometry, grid) }
     }
 }

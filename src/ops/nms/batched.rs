@@ -1,9 +1,7 @@
 //! NMS over all classes of each image, with a fixed number of padded outputs, as the TensorRT plugins have.
 
-use super::greedy::{Lists, Pick, suppress};
-use super::overlap::{
-    Coordinates, Kind, Overlap, Rotated, Upright, coordinates, corners_around, order_corners,
-};
+use super::greedy::{Lists, Pick};
+use super::overlap::{Coordinates, Kind, coordinates, corners_around, order_corners};
 use super::ranking::Scores;
 use super::{BOXES, Rules, SCORES, cuda};
 use crate::cpu::Cpu;
@@ -29,8 +27,8 @@ pub enum Layout {
     Dets,
     /// Counts; boxes; scores; classes as floats, padded with -1.
     Nvidia { count_rank: usize },
-    /// Counts; boxes; scores; classes as integers, padded with 0.
-    Efficient,
+    /// Counts; boxes; scores; classes as integers; perhaps indices. All are padded with 0.
+    Efficient { has_indices: bool },
 }
 
 pub struct BatchedNms {
@@ -67,7 +65,7 @@ struct Operands<'a> {
 
 impl BatchedNms {
     pub fn ties_by_class(&self) -> bool {
-        self.layout != Layout::Efficient
+        !matches!(self.layout, Layout::Efficient { .. })
     }
 
     pub fn sizes<Device>(&self, call: &Call<Device>) -> Result<Sizes> {
@@ -100,20 +98,20 @@ impl BatchedNms {
         let row = (image * boxes + index) * box_classes + class.min(box_classes - 1);
         let given = coordinates(operands.boxes, self.kind.width(), row);
         let row = image.min(anchor_images - 1) * boxes + index;
-        let anchor = operands.anchors.map(|anchors| coordinates(anchors, Upright::WIDTH, row));
+        let anchor = operands.anchors.map(|anchors| coordinates(anchors, self.kind.width(), row));
         match (self.coding, anchor) {
             (Coding::AsGiven, _) | (Coding::Corners, None) => given,
             (Coding::Corners, Some(anchor)) => {
                 let (given, anchor) = (order_corners(given), order_corners(anchor));
-                std::array::from_fn(|field| given[field] + anchor[field])
+                std::array::from_fn(|field| given[field] + if field < 4 { anchor[field] } else { 0.0 })
             }
             (Coding::CentreAndSize, _) => {
-                let [mut x, mut y, mut width, mut height, _] = given;
+                let [mut x, mut y, mut width, mut height, angle] = given;
                 if let Some([anchor_x, anchor_y, anchor_width, anchor_height, _]) = anchor {
                     (x, y) = (x * anchor_width + anchor_x, y * anchor_height + anchor_y);
                     (width, height) = (anchor_width * width.exp(), anchor_height * height.exp());
                 }
-                corners_around([x, y, width, height, 0.0])
+                corners_around([x, y, width, height, angle])
             }
         }
     }
@@ -165,8 +163,11 @@ impl BatchedNms {
         floats(2, (1, 0.0), &|_, pick, row| {
             row[0] = if self.scores_are_logits { 1.0 / (1.0 + (-pick.score).exp()) } else { pick.score };
         })?;
-        if self.layout == Layout::Efficient {
+        if let Layout::Efficient { has_indices } = self.layout {
             self.fill(picks, call.output(3, None)?, (1, 0), |_, pick, row| row[0] = pick.class as i32);
+            if has_indices {
+                self.fill(picks, call.output(4, None)?, (1, 0), |_, pick, row| row[0] = pick.index as i32);
+            }
             return Ok(());
         }
         floats(3, (1, -1.0), &|_, pick, row| row[0] = pick.class as f32)
@@ -184,7 +185,11 @@ impl Op for BatchedNms {
             Layout::Nvidia { count_rank: 1 } => shape(&[]),
             _ => shape(&[1]),
         };
-        vec![counts, shape(&[keep, width]), shape(&[keep]), shape(&[keep])]
+        let mut shapes = vec![counts, shape(&[keep, width]), shape(&[keep]), shape(&[keep])];
+        if self.layout == (Layout::Efficient { has_indices: true }) {
+            shapes.push(shape(&[keep]));
+        }
+        shapes
     }
 
     fn batched_inputs(&self, _: &Shapes) -> &'static [usize] {
@@ -202,10 +207,7 @@ impl Op for BatchedNms {
             let scores =
                 Scores { values, classes, background: self.background, ties_by_class: self.ties_by_class() };
             let locate = |index, class| self.decode(&operands, image, index, class);
-            match self.kind {
-                Kind::Upright(overlap) => suppress(cpu, overlap, &self.rules, scores, locate, picks),
-                Kind::Rotated => suppress(cpu, Rotated, &self.rules, scores, locate, picks),
-            }
+            self.kind.suppress(cpu, &self.rules, scores, locate, picks)
         })?;
         self.write(call, &operands, &picks)
     }

@@ -109,7 +109,7 @@ twin! {
         score_stride: i32,
         images: i32,
         keep: i32,
-        no_label: i32,
+        padding: i32,
         clips: bool,
         scores_are_logits: bool,
     }
@@ -194,6 +194,7 @@ impl Problems {
         let (advance, compare, upright) = match self.kind {
             Kind::Upright(upright) => ("nms_upright", "nms_compare_upright", upright),
             Kind::Rotated => ("nms_rotated", "nms_compare_rotated", Upright::default()),
+            Kind::Gaussian => ("nms_gaussian", "nms_compare_gaussian", Upright::default()),
         };
         let (rounds, round_count) =
             Rounds::plan(gpu, count, rules.most_walked(classes).min(pairs), capacity)?;
@@ -280,7 +281,7 @@ pub fn run_batched(op: &BatchedNms, call: &Call<Gpu>) -> Result<()> {
         score_stride: width as i32 + 1,
         images: images as i32,
         keep: op.keep as i32,
-        no_label: -1,
+        padding: -1,
         clips: op.clips,
         scores_are_logits: op.scores_are_logits,
     };
@@ -297,7 +298,10 @@ pub fn run_batched(op: &BatchedNms, call: &Call<Gpu>) -> Result<()> {
         Layout::Dets if call.wants_output(2) => (pad.labels, pad.indices) = (ints(1)?, ints(2)?),
         Layout::Dets => pad.labels = ints(1)?,
         Layout::Nvidia { .. } => pad.float_labels = floats(3)?,
-        Layout::Efficient => (pad.labels, pad.no_label) = (ints(3)?, 0),
+        Layout::Efficient { has_indices } => {
+            (pad.labels, pad.padding) = (ints(3)?, 0);
+            pad.indices = if has_indices { ints(4)? } else { Ints::default() };
+        }
     }
     // SAFETY: each output has a row for each place of each image.
     unsafe { call.device.launch("nms_pad", Grid::over(images * op.keep), &pad) }

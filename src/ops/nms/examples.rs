@@ -46,6 +46,6 @@ pub fn nvidia(rng: &mut Rng) -> Case {
 }
 
 /// It keeps so few that the best candidates must be selected before they are sorted.
-pub fn efficient(rng: &mut Rng) -> Case {
-    crowd(rng, 4, [IMAGES, BOXES, CLASSES]).int("max_output_boxes", 8).int("box_coding", 1)
+pub fn efficient(rng: &mut Rng, width: usize) -> Case {
+    crowd(rng, width, [IMAGES, BOXES, CLASSES]).int("max_output_boxes", 8).int("box_coding", 1)
 }

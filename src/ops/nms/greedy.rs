@@ -7,7 +7,7 @@ use bytemuck::{Pod, Zeroable};
 use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
-use super::overlap::{Block, Coordinates, Outline, Overlap, set_lane};
+use super::overlap::{Block, Coordinates, Gaussian, Kind, Outline, Overlap, Rotated, set_lane};
 use super::ranking::{Ranking, Scores, score_of};
 use super::{Rules, Threshold};
 use crate::Result;
@@ -108,6 +108,24 @@ pub struct Pick {
     pub index: u32,
     pub class: u32,
     pub score: f32,
+}
+
+impl Kind {
+    /// [`suppress`], with this kind's overlap.
+    pub fn suppress(
+        self,
+        cpu: &Cpu,
+        rules: &Rules,
+        scores: Scores,
+        locate: impl Fn(usize, usize) -> Coordinates,
+        picks: &mut [Pick],
+    ) -> Result<usize> {
+        match self {
+            Self::Upright(overlap) => suppress(cpu, overlap, rules, scores, locate, picks),
+            Self::Rotated => suppress(cpu, Rotated, rules, scores, locate, picks),
+            Self::Gaussian => suppress(cpu, Gaussian, rules, scores, locate, picks),
+        }
+    }
 }
 
 /// Suppresses within one image. `locate` gives a box from its index and class.

@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use fearless_simd::dispatch;
 
 use super::greedy::{Kept, Lists, Pick, suppress};
-use super::overlap::{Kind, Overlap, Rotated, Upright, coordinates, corners_around};
+use super::overlap::{Kind, Overlap, Upright, coordinates, corners_around};
 use super::ranking::{Ranking, Scores, any_reaches, score_of};
 use super::{BOXES, Rules, SCORES, Threshold, cuda, examples};
 use crate::cpu::Cpu;
@@ -146,10 +146,7 @@ impl Op for Listing {
             if !any_reaches(cpu, scores.values, self.rules.score) {
                 return Ok(0);
             }
-            match self.kind {
-                Kind::Upright(overlap) => suppress(cpu, overlap, &self.rules, scores, locate, picks),
-                Kind::Rotated => suppress(cpu, Rotated, &self.rules, scores, locate, picks),
-            }
+            self.kind.suppress(cpu, &self.rules, scores, locate, picks)
         })?;
         write_rows(call, &picks, classes, |pick| [pick.index])
     }

@@ -26,6 +26,8 @@ pub const OPS: &[Declaration] = &[
     plugins::ROTATED,
     plugins::BEV,
     plugins::EFFICIENT,
+    plugins::EFFICIENT_INDEXED,
+    plugins::EFFICIENT_ROTATED,
     plugins::NVIDIA_DYNAMIC,
     plugins::NVIDIA_STATIC,
 ];

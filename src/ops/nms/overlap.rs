@@ -1,7 +1,9 @@
-//! Intersection over union of one box with a vector of others, for upright and for rotated boxes.
+//! Intersection over union of one box with a vector of others, for upright and for rotated boxes,
+//! and what stands in for it where boxes are taken as Gaussians.
 
 use fearless_simd::prelude::*;
 
+use crate::cpu::math::exp;
 use crate::cpu::simd::{MAX_LANES, load};
 use crate::cuda::twin;
 
@@ -43,6 +45,7 @@ pub trait Overlap: Copy + Sync {
 pub enum Kind {
     Upright(Upright),
     Rotated,
+    Gaussian,
 }
 
 impl Kind {
@@ -50,6 +53,7 @@ impl Kind {
         match self {
             Self::Upright(_) => Upright::WIDTH,
             Self::Rotated => Rotated::WIDTH,
+            Self::Gaussian => Gaussian::WIDTH,
         }
     }
 }
@@ -78,16 +82,16 @@ impl Upright {
 
 /// Puts the smaller value of each axis first. NaN stays where it is.
 #[inline(always)]
-pub fn order_corners([x1, y1, x2, y2, _]: Coordinates) -> Coordinates {
+pub fn order_corners([x1, y1, x2, y2, angle]: Coordinates) -> Coordinates {
     let order = |a: f32, b: f32| if a > b { (b, a) } else { (a, b) };
     let ((x1, x2), (y1, y2)) = (order(x1, x2), order(y1, y2));
-    [x1, y1, x2, y2, 0.0]
+    [x1, y1, x2, y2, angle]
 }
 
 /// From a centre and a size.
 #[inline(always)]
-pub fn corners_around([x, y, width, height, _]: Coordinates) -> Coordinates {
-    [x - width / 2.0, y - height / 2.0, x + width / 2.0, y + height / 2.0, 0.0]
+pub fn corners_around([x, y, width, height, angle]: Coordinates) -> Coordinates {
+    [x - width / 2.0, y - height / 2.0, x + width / 2.0, y + height / 2.0, angle]
 }
 
 impl Overlap for Upright {
@@ -176,6 +180,42 @@ impl Overlap for Rotated {
         }
         let (area, other_area) = (4.0 * half_width * half_height, long * short * 4.0);
         Some(ratio(simd, touch, intersection.min(other_area.min(area)), other_area + area))
+    }
+}
+
+/// Boxes (x1, y1, x2, y2, radians), turned about their centres, each taken as the Gaussian of the same moments.
+///
+/// Their overlap is ProbIoU (arXiv 2106.06072): 1 less the Hellinger distance.
+#[derive(Clone, Copy, Debug)]
+pub struct Gaussian;
+
+impl Overlap for Gaussian {
+    const WIDTH: usize = 5;
+
+    /// The mean, the covariance, and the root of its determinant.
+    #[inline(always)]
+    fn outline(self, [x1, y1, x2, y2, angle]: Coordinates) -> Outline {
+        let (width, height, (sin, cos)) = (x2 - x1, y2 - y1, angle.sin_cos());
+        let (along, across) = (width * width / 12.0, height * height / 12.0);
+        let [xx, yy] = [along * cos * cos + across * sin * sin, along * sin * sin + across * cos * cos];
+        let xy = (along - across) * cos * sin;
+        [x1 + width / 2.0, y1 + height / 2.0, xx, yy, xy, (width * height).abs() / 12.0, 0.0]
+    }
+
+    #[inline(always)]
+    fn iou<S: Simd>(self, simd: S, one: &Outline, block: &Block, lane: usize) -> Option<S::f32s> {
+        let &[x, y, xx, yy, xy, spread, _] = one;
+        let (dx, dy) = (load(simd, &block[0][lane..]) - x, load(simd, &block[1][lane..]) - y);
+        let (xx, yy) = (load(simd, &block[2][lane..]) + xx, load(simd, &block[3][lane..]) + yy);
+        let xy = load(simd, &block[4][lane..]) + xy;
+        let (zero, one) = (S::f32s::splat(simd, 0.0), S::f32s::splat(simd, 1.0));
+        let determinant = xx * yy - xy * xy;
+        let inverse = one / determinant;
+        let distance = (xx * dy * dy + yy * dx * dx - xy * dx * dy * 2.0) * inverse * 0.25;
+        // Bhattacharyya's coefficient.
+        let shared = exp(simd, -distance) * (load(simd, &block[5][lane..]) * (4.0 * spread) * inverse).sqrt();
+        let is_valid = determinant.simd_gt(zero) & shared.simd_gt(zero);
+        Some(is_valid.select(one - (one - shared).max(zero).sqrt(), zero))
     }
 }
 

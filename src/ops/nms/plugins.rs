@@ -31,16 +31,35 @@ pub const BEV: Declaration = Declaration { name: "TRTBatchedBEVNMS", ..ROTATED }
 
 const COUNT: Port = Port::fixed("num_detections", DType::I32);
 
+const EFFICIENT_OUTPUTS: &[Port] = &[
+    COUNT,
+    Port::main("detection_boxes"),
+    Port::main("detection_scores"),
+    Port::fixed("detection_classes", DType::I32),
+    Port::fixed("detection_indices", DType::I32),
+];
+
 pub const EFFICIENT: Declaration = Declaration {
     inputs: &[INPUTS[0], INPUTS[1], Port::any("anchors").optional()],
-    outputs: &[
-        COUNT,
-        Port::main("detection_boxes"),
-        Port::main("detection_scores"),
-        Port::fixed("detection_classes", DType::I32),
-    ],
-    cuda_example: Some(examples::efficient),
-    ..Declaration::new("EfficientNMS_TRT", efficient)
+    outputs: EFFICIENT_OUTPUTS.split_at(4).0,
+    cuda_example: Some(|rng| examples::efficient(rng, 4)),
+    ..Declaration::new("EfficientNMS_TRT", |attributes| Ok(Box::new(efficient(attributes)?)))
+};
+
+pub const EFFICIENT_INDEXED: Declaration = Declaration {
+    name: "EfficientNMSX_TRT",
+    outputs: EFFICIENT_OUTPUTS,
+    build: |attributes| {
+        Ok(Box::new(BatchedNms { layout: Layout::Efficient { has_indices: true }, ..efficient(attributes)? }))
+    },
+    ..EFFICIENT
+};
+
+pub const EFFICIENT_ROTATED: Declaration = Declaration {
+    name: "EfficientRotatedNMS_TRT",
+    build: |attributes| Ok(Box::new(BatchedNms { kind: Kind::Gaussian, ..efficient(attributes)? })),
+    cuda_example: Some(|rng| examples::efficient(rng, 5)),
+    ..EFFICIENT
 };
 
 pub const NVIDIA_DYNAMIC: Declaration = Declaration {
@@ -100,7 +119,7 @@ fn nvidia(attributes: &Attributes, count_rank: usize) -> Result<Box<dyn Op>> {
     }))
 }
 
-fn efficient(attributes: &Attributes) -> Result<Box<dyn Op>> {
+fn efficient(attributes: &Attributes) -> Result<BatchedNms> {
     /// What the plugin takes on all but the smallest GPUs.
     const CANDIDATES: usize = 5000;
     let scores_are_logits = attributes.flag("score_activation", false)?;
@@ -112,7 +131,7 @@ fn efficient(attributes: &Attributes) -> Result<Box<dyn Op>> {
     }
     let rules =
         Rules::new(Threshold::at_least(score), Threshold::at_least(attributes.float("iou_threshold", None)?));
-    Ok(Box::new(BatchedNms {
+    Ok(BatchedNms {
         rules: Rules {
             per_image: CANDIDATES,
             is_class_agnostic: attributes.flag("class_agnostic", false)?,
@@ -124,11 +143,11 @@ fn efficient(attributes: &Attributes) -> Result<Box<dyn Op>> {
             1 => Coding::CentreAndSize,
             other => bail!("attribute 'box_coding' must be 0 (corners) or 1 (centre and size), not {other}"),
         },
-        layout: Layout::Efficient,
+        layout: Layout::Efficient { has_indices: false },
         keep: attributes.size("max_output_boxes", 1, None)?,
         classes: None,
         background: background(attributes, "background_class", -1)?,
         clips: false,
         scores_are_logits,
-    }))
+    })
 }

@@ -186,11 +186,13 @@ impl Pooling<'_> {
     #[inline(always)]
     fn pool_bins<S: Simd>(&self, simd: S, roi: &Roi, first_bin: usize, source: Source<S>) -> Square<S> {
         let (lanes, plane, takes_max) = (S::f32s::LEN, self.geometry.levels[roi.level], self.op.takes_max);
-        let mut pooled = [S::f32s::splat(simd, if takes_max { f32::MIN } else { 0.0 }); MAX_LANES];
+        let compares_corners = self.op.compares_corners;
+        let is_zero = !takes_max || compares_corners && roi.region.samples.contains(&0.0);
+        let mut pooled = [S::f32s::splat(simd, if is_zero { 0.0 } else { f32::MIN }); MAX_LANES];
         if !takes_max && roi.region.averages_to_zero_on(plane) {
             return pooled;
         }
-        let sampler = Sampler { source, region: roi.region, plane, takes_max };
+        let sampler = Sampler { source, region: roi.region, plane, takes_max, compares_corners };
         let (down, across) = (self.steps(simd, roi, first_bin, 0), self.steps(simd, roi, first_bin, 1));
         let lane_numbers = S::f32s::from_fn(simd, |lane| lane as f32);
         let bins = lanes.min(self.bins - first_bin);

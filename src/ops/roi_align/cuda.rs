@@ -1,7 +1,7 @@
 //! Launches kernels/roi_align.cu.
 
 use super::cost::crowded_bin;
-use super::{Form, Geometry, IMAGES, LEVELS, MAX_LEVELS, OFFSET, RoiAlign, bad_image};
+use super::{Form, Geometry, LEVELS, MAX_LEVELS, OFFSET, RoiAlign, bad_image};
 use crate::Result;
 use crate::cuda::{Fault, Floats, Gpu, Grid, Ints, Pointer, twin};
 use crate::ops::standalone::Case;
@@ -44,9 +44,11 @@ twin! {
         finest_scale: f32,
         growth: f32,
         gamma: f32,
+        least_samples: f32,
         aligned: bool,
         widens: bool,
         takes_max: bool,
+        compares_corners: bool,
     }
 }
 
@@ -91,8 +93,17 @@ pub fn routed_example(rng: &mut fastrand::Rng) -> Case {
     case.attribute("spatial_scales", Attribute::Floats(vec![0.5, 0.25]))
 }
 
-pub fn pool(op: &RoiAlign, call: &Call<Gpu>) -> Result<()> {
-    let (gpu, geometry) = (&call.device, op.geometry(call)?);
+/// The lists that the op's form does not have are null.
+pub struct Rois {
+    pub values: Floats,
+    pub image_indices: Ints,
+    pub routes: Ints,
+}
+
+/// # Safety
+/// `geometry` is the call's, and each of `lists` has an entry for each of its RoIs.
+pub unsafe fn pool(op: &RoiAlign, call: &Call<Gpu>, geometry: Geometry, lists: Rois) -> Result<()> {
+    let gpu = &call.device;
     let samples_per_point = geometry.samples_per_point();
     let Geometry { rois, images, channels, levels: sizes, has_offset, limit } = geometry;
     let is_adaptive = op.sampling_ratio == 0 && rois * channels > 0;
@@ -105,13 +116,12 @@ pub fn pool(op: &RoiAlign, call: &Call<Gpu>) -> Result<()> {
             scale,
         };
     }
-    let ints_of = |form, input| if op.form == form { call.ints(input) } else { Ok(Ints::default()) };
     let pooling = Pooling {
-        rois: call.floats(op.rois_input())?,
+        rois: lists.values,
         offset: if has_offset { call.floats(OFFSET)? } else { Floats::default() },
         output: call.output_floats(0, None)?,
-        image_indices: ints_of(Form::Indexed, IMAGES)?,
-        routes: ints_of(Form::Routed, LEVELS)?,
+        image_indices: lists.image_indices,
+        routes: lists.routes,
         levels,
         bad_image: gpu.fault(move |roi| bad_image(roi as usize, images))?,
         crowded_bin: gpu.fault(|roi| crowded_bin(roi as usize))?,
@@ -130,9 +140,11 @@ pub fn pool(op: &RoiAlign, call: &Call<Gpu>) -> Result<()> {
         finest_scale: if let Form::Pyramid { finest_scale } = op.form { finest_scale } else { 0.0 },
         growth: op.growth,
         gamma: op.gamma.unwrap_or_default(),
+        least_samples: op.least_samples(),
         aligned: op.aligned,
         widens: op.widens(),
         takes_max: op.takes_max,
+        compares_corners: op.compares_corners,
     };
     let grid = Grid::channel_runs([rois, channels, op.bins[0] * op.bins[1]]);
     // SAFETY: `geometry` checked the shapes, and the kernel checks each image index and coordinate.

@@ -4,6 +4,7 @@ mod cost;
 mod cpu;
 mod cuda;
 mod private;
+mod pyramid_plugin;
 mod region;
 mod samples;
 
@@ -11,11 +12,12 @@ use super::limits::{Limit, SAMPLES};
 use super::shape::map_size;
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
-use crate::cuda::Gpu;
+use crate::cuda::{Gpu, Ints};
 use crate::{Result, bail, ensure};
 pub use private::PRIVATE;
 
 const ONE_MAP: &[Port] = &[Port::main("input"), Port::any("rois")];
+const INDEXED: &[Port] = &[Port::main("input"), Port::any("rois"), Port::any("batch_indices")];
 const OUTPUT: &[Port] = &[Port::main("output")];
 
 /// ONNX Runtime cannot infer types through a variadic input, so each level has a port.
@@ -70,6 +72,13 @@ pub const OPS: &[Declaration] = &[
         cuda_example: Some(cuda::deformable_example),
         ..Declaration::new("MMCVDeformRoIPool", RoiAlign::deformable)
     },
+    Declaration {
+        inputs: INDEXED,
+        outputs: OUTPUT,
+        cuda_example: Some(cuda::indexed_example),
+        ..Declaration::new("ROIAlign_TRT", |attributes| Ok(Box::new(RoiAlign::parse_plugin(attributes)?)))
+    },
+    pyramid_plugin::PYRAMID_PLUGIN,
 ];
 
 /// What the inputs are.
@@ -83,6 +92,9 @@ enum Form {
     Pyramid { finest_scale: f32 },
     /// RoIs, each one's level, and maps. A RoI whose level has no map gives zeros.
     Routed,
+    /// Maps from the second input on. Another kernel gives each RoI's image, level, and corners in that level's
+    /// pixels. A RoI is never widened, and its bins have at least one sample.
+    Placed,
 }
 
 /// Pairs are (height, width).
@@ -95,6 +107,8 @@ pub struct RoiAlign {
     /// Whether even an aligned RoI is at least a pixel on each side.
     always_widens: bool,
     pub takes_max: bool,
+    /// Whether a maximum is of each sample's weighted corners, as in ONNX, and not of their sums.
+    pub compares_corners: bool,
     /// Present for rotated RoIs: what their angles are multiplied by.
     turn: Option<f32>,
     /// From image units to each level's pixels.
@@ -130,6 +144,7 @@ impl RoiAlign {
             aligned: true,
             always_widens: false,
             takes_max: false,
+            compares_corners: false,
             turn: None,
             scales,
             form: Form::OneMap,
@@ -148,6 +163,16 @@ impl RoiAlign {
         let scales = vec![attributes.float("spatial_scale", Some(1.0))?];
         let plain = Self::new(attributes, output_size(attributes, Some(7))?, scales, 0)?;
         Ok(Self { takes_max, aligned: attributes.flag("aligned", true)?, ..plain })
+    }
+
+    /// ROIAlign_TRT's attributes, which are ONNX's as numbers.
+    pub fn parse_plugin(attributes: &Attributes) -> Result<Self> {
+        let takes_max = attributes.choice("mode", &["max", "avg"], Some(1))? == 0;
+        let modes = ["output_half_pixel", "half_pixel"];
+        let aligned = attributes.choice("coordinate_transformation_mode", &modes, Some(1))? == 1;
+        let scales = vec![attributes.float("spatial_scale", Some(1.0))?];
+        let plain = Self::new(attributes, output_size(attributes, Some(1))?, scales, 0)?;
+        Ok(Self { form: Form::Indexed, takes_max, compares_corners: takes_max, aligned, ..plain })
     }
 
     fn rotated(attributes: &Attributes) -> Result<Self> {
@@ -205,18 +230,23 @@ impl RoiAlign {
     fn level_input(&self, level: usize) -> usize {
         match self.form {
             Form::OneMap | Form::Indexed => level,
-            Form::Pyramid { .. } => level + 1,
+            Form::Pyramid { .. } | Form::Placed => level + 1,
             Form::Routed => level + 2,
         }
     }
 
     fn widens(&self) -> bool {
-        self.always_widens || !self.aligned
+        self.form != Form::Placed && (self.always_widens || !self.aligned)
+    }
+
+    /// Along each side of a bin.
+    fn least_samples(&self) -> f32 {
+        if self.form == Form::Placed { 1.0 } else { 0.0 }
     }
 
     /// Values in a RoI.
     fn roi_len(&self) -> usize {
-        4 + usize::from(self.form != Form::Indexed) + usize::from(self.turn.is_some())
+        4 + usize::from(!matches!(self.form, Form::Indexed | Form::Placed)) + usize::from(self.turn.is_some())
     }
 
     fn geometry<Device>(&self, call: &Call<Device>) -> Result<Geometry> {
@@ -240,6 +270,11 @@ impl RoiAlign {
                 "there are {maps} feature maps, but 'featmap_strides' has {strides} values"
             );
         }
+        self.geometry_of_maps(call, rois)
+    }
+
+    fn geometry_of_maps<Device>(&self, call: &Call<Device>, rois: usize) -> Result<Geometry> {
+        let first = self.level_input(0);
         let [images, channels, ..] = call.dims::<4>(first)?;
         let level = |level| {
             let [.., height, width] = call.dims::<4>(self.level_input(level))?;
@@ -267,7 +302,7 @@ fn turn(attributes: &Attributes) -> Result<Option<f32>> {
     Ok(Some(if attributes.flag("clockwise", false)? { -1.0 } else { 1.0 }))
 }
 
-fn bad_image(roi: usize, images: usize) -> String {
+pub(super) fn bad_image(roi: usize, images: usize) -> String {
     format!("the image index of RoI {roi} is outside the batch of {images}")
 }
 
@@ -281,7 +316,7 @@ impl Op for RoiAlign {
         match self.form {
             Form::OneMap => &[0],
             Form::Pyramid { .. } => &[1, 2, 3, 4, 5, 6, 7, MAX_LEVELS],
-            Form::Indexed | Form::Routed => &[],
+            Form::Indexed | Form::Routed | Form::Placed => &[],
         }
     }
 
@@ -306,6 +341,14 @@ impl Op for RoiAlign {
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
-        cuda::pool(self, call)
+        let geometry = self.geometry(call)?;
+        let ints_of = |form, input| if self.form == form { call.ints(input) } else { Ok(Ints::default()) };
+        let rois = cuda::Rois {
+            values: call.floats(self.rois_input())?,
+            image_indices: ints_of(Form::Indexed, IMAGES)?,
+            routes: ints_of(Form::Routed, LEVELS)?,
+        };
+        // SAFETY: `geometry` checked the shapes.
+        unsafe { cuda::pool(self, call, geometry, rois) }
     }
 }

@@ -1,6 +1,6 @@
 //! The forms that stand in for standard nodes, which take their inputs as those have them.
 
-use super::{Form, MAX_LEVELS, OUTPUT, PYRAMID, RoiAlign, cuda};
+use super::{Form, INDEXED, MAX_LEVELS, OUTPUT, PYRAMID, RoiAlign, cuda};
 use crate::ops::{Attributes, Declaration, Op, Port};
 use crate::{Result, ensure};
 
@@ -13,7 +13,7 @@ const ROUTED: [Port; PYRAMID.len() + 1] = {
 
 pub const PRIVATE: &[Declaration] = &[
     Declaration {
-        inputs: &[Port::main("input"), Port::any("rois"), Port::any("batch_indices")],
+        inputs: INDEXED,
         outputs: OUTPUT,
         cuda_example: Some(cuda::indexed_example),
         ..Declaration::private("StandardRoiAlign", |attributes| {

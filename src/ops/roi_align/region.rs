@@ -49,7 +49,7 @@ impl RoiAlign {
             ([0.0; 2], (0.0, 1.0), ends.map(|[low, _]| low), ends.map(|[low, high]| widen(high - low)))
         };
         let samples = [0, 1].map(|axis| match self.sampling_ratio {
-            0 => (size[axis] / self.bins[axis] as f32).ceil().max(0.0),
+            0 => (size[axis] / self.bins[axis] as f32).ceil().max(self.least_samples()),
             ratio => ratio as f32,
         });
         Region { pivot, cos, sin, start, size, samples }

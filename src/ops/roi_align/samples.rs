@@ -49,6 +49,7 @@ pub struct Sampler<'a, S> {
     pub region: Region,
     pub plane: [usize; 2],
     pub takes_max: bool,
+    pub compares_corners: bool,
 }
 
 impl<S: Simd> Sampler<'_, S> {
@@ -69,6 +70,15 @@ impl<S: Simd> Sampler<'_, S> {
         while lanes != 0 {
             let lane = lanes.trailing_zeros() as usize % MAX_LANES;
             lanes &= lanes - 1;
+            if self.compares_corners {
+                let pooled = &mut pooled[bin_of(lane)];
+                for corner in &corners {
+                    let mut term = [S::f32s::splat(v.token(), 0.0)];
+                    self.source.pixels.add(corner.pixels[lane], corner.weights[lane], &mut term);
+                    *pooled = term[0].simd_gt(*pooled).select(term[0], *pooled);
+                }
+                continue;
+            }
             let mut sample = [S::f32s::splat(v.token(), 0.0)];
             for corner in &corners {
                 self.source.pixels.add(corner.pixels[lane], corner.weights[lane], &mut sample);
