@@ -12,7 +12,7 @@ use rustops::cpu::simd::supported_levels;
 use rustops::cpu::{Cpu, SerialHost};
 use rustops::cuda::{Stream, has_kernels};
 use rustops::ops::standalone::Case;
-use rustops::ops::{Declaration, find, private_registry};
+use rustops::ops::{Declaration, find, private_registry, registry};
 use rustops::tensor::{DType, HostTensor};
 
 pub use simulator::simulator;
@@ -44,7 +44,8 @@ pub fn seeded(cases: u32) -> Config {
 }
 
 pub fn declaration(op: &str) -> &'static Declaration {
-    find("mmdeploy", op).or(private_registry().find(|own| own.name == op)).expect("a registered op")
+    let by_own_name = || registry().chain(private_registry()).find(|own| own.name == op);
+    find("mmdeploy", op).or_else(by_own_name).expect("a registered op")
 }
 
 /// Every way in which this machine can run the case: a label, and the outputs.

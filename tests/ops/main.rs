@@ -17,6 +17,7 @@ mod limits;
 mod nms;
 mod normalize;
 mod own_op;
+mod plugins;
 mod reference_pages;
 mod resample;
 mod roi_align;

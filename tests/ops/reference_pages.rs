@@ -23,7 +23,7 @@ fn attribute_names(op: &Declaration) -> Vec<String> {
         None,
         Some(Attribute::Ints(vec![1])),
         Some(Attribute::Floats(vec![1.0; 2])),
-        Some(Attribute::Text("avg".into())),
+        Some(Attribute::Text(op.selector.map_or("avg", |(_, values)| values[0]).into())),
     ];
     let asked = RefCell::new(Vec::<(String, usize)>::new());
     let answer = |name: &str| {
@@ -70,4 +70,13 @@ fn the_index_lists_exactly_the_registry() {
     let listed: Vec<_> =
         rows.map(|row| (row[3..].split(']').next().unwrap(), row.contains("CUDA"))).collect();
     assert_eq!(listed, registry().map(|op| (op.name, op.has_cuda())).collect::<Vec<_>>());
+}
+
+#[test]
+fn the_index_has_every_name_that_an_error_may_show() {
+    let index = std::fs::read_to_string(Path::new(env!("CARGO_MANIFEST_DIR")).join("docs/ops.md")).unwrap();
+    for op in registry() {
+        let row = index.lines().find(|line| line.starts_with(&format!("| [{}]", op.name))).unwrap();
+        assert!(op.names().skip(1).all(|name| row.contains(&format!("`{name}`"))), "{row}");
+    }
 }

@@ -4,3 +4,4 @@ pub mod batches;
 pub mod boxes;
 pub mod cases;
 pub mod sampling;
+pub mod recorded;

@@ -20,8 +20,13 @@ pub fn valid_case(op: &str, load: Load, draw: &mut Draw) -> Case {
         "ChannelsLastConv" => conv_with_channels_last,
         _ if op.contains("ChannelsLast") || op == "CombineMaps" => gpu_layer,
         _ if op.contains("DeformConv") => deform_conv,
+        "DCNv2_TRT" | "Plugin" => deform_conv,
+        "MMCVMaskedConv2d" | "MMCVPSAMask" | "MMCVBorderAlign" | "RotateTRT" | "InverseTRT" => on_one_map,
+        "PPScatterPlugin" | "ScatterBEV" => pillars,
+        "PyramidROIAlign_TRT" => pyramid_plugin,
+        "MultiScaleDeformableAttnTRT" => deform_attention,
         "TRTDCNv3" => dcnv3,
-        "grid_sampler" => grid_sample,
+        "grid_sampler" | "GridSampler2DTRT" | "ATen" => grid_sample,
         _ if op.to_lowercase().contains("roi") => roi_align,
         _ if op.contains("DeformableAtt") => deform_attention,
         "TRTBicubicInterpolate" | "MMCVCARAFE" | "MMCVRotatedFeatureAlign" => resample,
@@ -151,7 +156,12 @@ fn deform_conv(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
     let slides @ [down, across] = [Slide::new(draw), Slide::new(draw)];
     let (groups, deform_groups) = draw.pick(&[(1, 1), (1, 2), (2, 1), (2, 3), (9, 1)]);
     let (group_channels, outputs) = (deform_groups * draw.side(20 / groups), groups * draw.side(14 / groups));
-    let form = if op == "FusedDeformConv" { draw.pick(&["given", "logits", "none"]) } else { "given" };
+    let form = match op {
+        "FusedDeformConv" => draw.pick(&["given", "logits", "none"]),
+        "DCNv2_TRT" => draw.pick(&["logits", "given"]),
+        "Plugin" => "logits",
+        _ => "given",
+    };
     let points = deform_groups * down.kernel * across.kernel;
     let planes = |count| [images, count * points, down.output(), across.output()];
     let case = with_sizes(Case::default(), &[("groups", groups), ("deform_groups", deform_groups)]);
@@ -163,7 +173,9 @@ fn deform_conv(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
     if op == "MMCVDeformConv2d" {
         return case.input(weight);
     }
-    case.input(draw.floats(&planes(1), 1.0))
+    let is_joined = form == "logits" && op != "FusedDeformConv";
+    let case = if is_joined { case } else { case.input(draw.floats(&planes(1), 1.0)) };
+    case.attribute("name", text("DCNv2"))
         .input(weight)
         .input(draw.one_in(2).then(|| draw.floats(&[outputs], 1.0)))
 }
@@ -183,7 +195,7 @@ fn dcnv3(_: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
         .input(draw.floats(&[images, h.output(), w.output(), points], 1.0))
 }
 
-fn grid_sample(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+fn grid_sample(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
     let (mode, padding) = (draw.size(0..=2), draw.size(0..=2));
     let mut input = vec![images, draw.side(20), draw.side(20), draw.side(40)];
     let mut grid = vec![images, items, draw.side(40), 2];
@@ -193,7 +205,14 @@ fn grid_sample(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
     }
     let case = with_sizes(Case::default(), &[("interpolation_mode", mode), ("padding_mode", padding)]);
     let reach = draw.pick(&[1.2, 0.1, 30.0]);
-    case.int("align_corners", draw.flag()).input(draw.floats(&input, 1.0)).input(draw.floats(&grid, reach))
+    if op == "GridSampler2DTRT" {
+        grid[1..].rotate_right(1);
+    }
+    let aligns = draw.flag();
+    let case = case.int("align_corners", aligns).input(draw.floats(&input, 1.0)).input(draw.floats(&grid, reach));
+    let settings = if op == "ATen" { &[mode as i64, padding as i64, aligns][..] } else { &[] };
+    let case = case.attribute("operator", text("grid_sampler"));
+    settings.iter().fold(case, |case, &setting| case.input(HostTensor::new(&[], &[setting])))
 }
 
 /// Corners if `width` is 4, and rotated boxes if it is 5.
@@ -243,9 +262,10 @@ fn roi_align(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
             .input(draw.ints(&[rois], &routes));
         return maps.into_iter().fold(case, Case::input);
     }
-    if op == "StandardRoiAlign" {
+    if op == "StandardRoiAlign" || op == "ROIAlign_TRT" {
         let indices: Vec<_> = values.iter().step_by(1 + width).map(|&image| image as usize).collect();
         let case = case.input(map(0)).input(HostTensor::new(&[rois, width], &boxes));
+        let case = if op == "ROIAlign_TRT" { with_flags(case, &["mode"], draw) } else { case };
         return case.input(draw.ints(&[rois], &indices));
     }
     if op.contains("MultiLevel") {
@@ -277,6 +297,12 @@ fn deform_attention(op: &str, Load { images, items }: Load, draw: &mut Draw) -> 
         .input(draw.ints(&[levels], &starts))
         .input(HostTensor::random(&[images, items, heads, levels, points, 2], -0.2..1.2, &mut draw.rng))
         .input(draw.floats(&[images, items, heads, levels, points], 1.0));
+    if op == "MultiScaleDeformableAttnTRT" {
+        case.inputs.truncate(2);
+        return (case.input(draw.floats(&[images, items, 1, 2 * (2 - points % 2)], 1.0)))
+            .input(draw.floats(&[images, items, heads, 2 * levels * points], 2.0))
+            .input(draw.floats(&[images, items, heads, levels * points], 9.0));
+    }
     if op != "TracedDeformableAttention" {
         return case;
     }
@@ -311,7 +337,8 @@ fn resample(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
 
 fn bev_pool(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
     let ([height, width, channels], pixels) = ([20, 20, 70].map(|most| draw.side(most)), images * 6);
-    let mut cells: Vec<_> = (0..height * width).collect();
+    let layers = draw.pick(&[1, 1, 3]);
+    let mut cells: Vec<_> = (0..layers * height * width).collect();
     draw.rng.shuffle(&mut cells);
     let mut lists: [Vec<usize>; 5] = Default::default();
     let [depth, feat, bev, starts, lengths] = &mut lists;
@@ -323,7 +350,7 @@ fn bev_pool(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
         feat.extend((0..length).map(|_| draw.rng.usize(..pixels)));
         bev.extend(vec![cell; length]);
     }
-    let case = with_sizes(Case::default(), &[("out_height", height), ("out_width", width), ("output_z", 1)])
+    let case = with_sizes(Case::default(), &[("out_height", height), ("out_width", width), ("output_z", layers)])
         .input(draw.floats(&[images, 2, 2, 3], 1.0))
         .input(draw.floats(&[images, 2, 3, channels], 1.0));
     lists.iter().fold(case, |case, list| case.input(draw.ints(&[list.len()], list)))
@@ -369,7 +396,7 @@ fn nms(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
             .input(HostTensor::new(&[], &[keep as i64]))
             .input(HostTensor::new(&[1], &[iou]))
             .input(draw.one_in(2).then(|| HostTensor::new(&[], &[score]))),
-        "EfficientNMS_TRT" if draw.one_in(2) => case.input(draw.floats(&[images, items, 4], 2.0)),
+        _ if op.starts_with("Efficient") && draw.one_in(2) => case.input(draw.floats(&[images, items, width], 2.0)),
         _ => case,
     }
 }
@@ -415,4 +442,56 @@ fn scan(_: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
     let shape = [images, draw.side(5), draw.side(40), draw.side(40)];
     with_sizes(Case::default(), &[("dim", draw.size(1..=3)), ("mode", draw.size(0..=3))])
         .input(draw.floats(&shape, 1.0))
+}
+
+fn on_one_map(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+    let ([channels, height, width], window) = ([20, 9, 20].map(|most| draw.side(most)), [draw.side(7), draw.side(7)]);
+    let (case, pair) = (Case::default(), window.map(|side| side as i64));
+    match op {
+        "MMCVMaskedConv2d" => (case.ints("padding", &pair.map(|side| side / 2)))
+            .input(draw.floats(&[images, channels, height, width], 1.0))
+            .input(draw.floats(&[images, height, width], 1.0))
+            .input(draw.floats(&[7, channels, window[0] | 1, window[1] | 1], 1.0))
+            .input(draw.one_in(2).then(|| draw.floats(&[7], 1.0))),
+        "MMCVPSAMask" => with_flags(case.ints("mask_size", &pair), &["psa_type"], draw)
+            .input(draw.floats(&[images, window[0] * window[1], height, width], 1.0)),
+        "MMCVBorderAlign" => (case.int("pool_size", pair[0]))
+            .input(draw.floats(&[images, 4 * channels, height, width], 1.0))
+            .input(draw.floats(&[images, items, 4], 9.0)),
+        "RotateTRT" => with_flags(case, &["interpolation"], draw)
+            .input(draw.floats(&[images * channels, height, width], 1.0))
+            .input(draw.floats(&[], 400.0))
+            .input(draw.floats(&[2], 9.0)),
+        _ => case.input(draw.floats(&[images, channels, channels], 1.0)),
+    }
+}
+
+fn pillars(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+    let [height, width, channels] = [70, 70, 20].map(|most| draw.side(most));
+    let (case, rng) = (Case::default().ints("dense_shape", &[height as i64, width as i64]), &mut draw.rng);
+    let images = if op == "ScatterBEV" { 1 } else { images };
+    let coords: Vec<_> = (0..images * items).flat_map(|_| [0, 0, rng.usize(..height), rng.usize(..width)]).collect();
+    let counts: Vec<_> = (0..images).map(|_| rng.usize(..=items)).collect();
+    if op == "ScatterBEV" {
+        let coords: Vec<_> = coords.iter().map(|&coordinate| coordinate as f32).collect();
+        return (case.input(draw.floats(&[items, channels], 1.0)))
+            .input(HostTensor::new(&[1, 1, items, 4], &coords))
+            .input(HostTensor::new(&[1, 1, 1, 5], &[counts[0] as f32; 5]));
+    }
+    case.input(draw.floats(&[images, items, channels], 1.0))
+        .input(draw.ints(&[images, items, 4], &coords))
+        .input(draw.ints(&[images], &counts))
+}
+
+fn pyramid_plugin(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+    let [channels, rows, columns] = [20, 30, 40].map(|most| draw.side(most));
+    let sizes = [
+        [("pooled_size", draw.side(7)), ("sampling_ratio", draw.pick(&[0, 0, 2]))],
+        [("fpn_scale", 9), ("roi_coords_transform", draw.size(0..=2))],
+    ];
+    let flags = ["roi_coords_absolute", "roi_coords_swap", "roi_coords_plusone", "legacy"];
+    let case = with_flags(with_sizes(Case::default(), sizes.as_flattened()), &flags, draw);
+    let case = case.ints("image_size", &[20, 30]).input(draw.floats(&[images, items.div_ceil(5), 4], 25.0));
+    let map = |level| draw.floats(&[images, channels, rows.div_ceil(1 << level), columns.div_ceil(1 << level)], 1.0);
+    (0..4).map(map).fold(case, Case::input)
 }
