@@ -20,7 +20,7 @@ pub use format::{
 };
 pub use model::{BodyId, Declared, Graph, Id, NodeId};
 pub use node::{Attribute, DOMAIN, Node};
-pub use passes::{Declined, Report, Rewrite, Stage};
+pub use passes::{Declined, Report, Rewrite, Stage, has_aten_operator};
 pub use patch::Patch;
 pub use prepare::{Prepared, Settings, Target, open, prepare};
 pub use standard::to_standard;

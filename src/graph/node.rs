@@ -128,6 +128,7 @@ impl Node {
             false => None,
         }
         .or_else(|| ops::find(&self.domain, &self.op))
+        .filter(|op| self.parse(|attributes| op.check_selector(attributes)).is_ok())
     }
 
     /// The node, if it is ours and its attributes are within our limits.

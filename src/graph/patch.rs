@@ -71,6 +71,12 @@ impl<'a> Patch<'a> {
             .map(|left| self.weight_allowance.set(left))
     }
 
+    /// The value of one of the node's inputs, if that is a single constant.
+    pub fn setting(&self, input: usize) -> Option<f64> {
+        let constant = self.constant(self.node.input(input)?).filter(|constant| constant.len() == 1)?;
+        constant.to_host().filter(|tensor| tensor.dtype() != DType::String)?.to_f64().pop()
+    }
+
     fn new_value(&self, kind: &str, source: Source) -> Id {
         let values = &mut self.edit.borrow_mut().values;
         let id = Id(self.graph.values.len() + values.len());

@@ -92,5 +92,8 @@ fn exporters_domains(declarations: &[&'static Declaration], minor: u32) -> Resul
             domains.entry(domain).or_default().push(Entry { name, declaration, infers_shapes });
         }
     }
+    // Two libraries cannot register one domain on a session, so a user may leave some to another.
+    let omitted = std::env::var("RUSTOPS_OMIT_DOMAINS").unwrap_or_default();
+    domains.retain(|name, _| !omitted.split(',').any(|own| !own.is_empty() && own == *name));
     domains.into_iter().map(|(name, entries)| Domain::new(name, entries)).collect()
 }

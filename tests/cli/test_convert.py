@@ -7,7 +7,7 @@ import onnx
 import pytest
 from onnx import helper
 
-from harness import graphs, paths, sessions, tool
+from harness import graphs, paths, recorded, sessions, tool
 from harness.small_network import image, network, save
 
 RNG = np.random.default_rng(0)
@@ -73,6 +73,20 @@ def test_each_form(tmp_path, op, inputs, options):
     model = graphs.one_node(op, inputs, results, **options)
     found = assert_converts(tmp_path, model, graphs.feed(inputs, options.get("constants", ())))
     assert found["converted"] == [{"op": f"mmdeploy::{op}", "nodes": 1}]
+
+
+PLUGINS = recorded.load(paths.ORACLES / "plugins.npz")
+
+
+@pytest.mark.parametrize(
+    "key", [key for key in PLUGINS if key.startswith(("dcn", "masked", "grid", "roi", "aten"))]
+)
+def test_plugins(tmp_path, key):
+    case = PLUGINS[key]
+    constants = [port for port, array in case.feed().items() if array.ndim == 0]
+    outputs = {port: (array.dtype, array.ndim) for port, array in case.expected().items()}
+    model = graphs.one_node(case.op, case.feed(), outputs, constants, case.domain, **case.attributes)
+    assert_converts(tmp_path, model, graphs.feed(case.feed(), constants))
 
 
 def test_nms(tmp_path):

@@ -47,7 +47,8 @@ fn a_batch_equals_its_images_run_singly() {
     for Recording { op, case, .. } in RECORDINGS.values() {
         let dims = |input: &HostTensor| input.shape().iter().copied().map(Dim::Fixed).collect();
         let built = case.build(declaration(op)).unwrap();
-        let batched = built.batched_inputs(&Shapes(case.inputs.iter().map(|own| own.as_ref().map(dims)).collect()));
+        let batched =
+            built.batched_inputs(&Shapes(case.inputs.iter().map(|own| own.as_ref().map(dims)).collect()));
         let given: Vec<_> = batched.iter().copied().filter(|&index| index < case.inputs.len()).collect();
         if !given.is_empty() && built.addressing_input().is_none() {
             assert_images_run_alone(op, case, &given);
@@ -61,8 +62,10 @@ fn a_batch_equals_its_images_run_singly() {
 fn a_constant_weight_gives_the_same_on_cuda() {
     for name in ["dcn_plugin", "dcn_trt", "dcn_trt_no_bias", "dcn_contrib_separate", "masked"] {
         let ((op, case), stream) = (recorded(name), stream());
-        let (mut built, uploaded) = (case.build(declaration(op)).unwrap(), Uploaded::new(&case, declaration(op), &stream));
-        let (plain, uploaded) = (case.run_cuda(declaration(op), &*built, &stream).unwrap(), uploaded.unwrap());
+        let (mut built, uploaded) =
+            (case.build(declaration(op)).unwrap(), Uploaded::new(&case, declaration(op), &stream));
+        let (plain, uploaded) =
+            (case.run_cuda(declaration(op), &*built, &stream).unwrap(), uploaded.unwrap());
         uploaded.prepare(&mut *built).unwrap();
         uploaded.queue(&*built, false).unwrap();
         assert_eq!(uploaded.download().unwrap(), plain, "{name}");
@@ -102,7 +105,8 @@ fn wild_coordinates_sample_only_the_map() {
 fn a_rotated_box_that_is_not_finite_or_has_no_area_suppresses_nothing() {
     let (op, case) = recorded("nms_rotated");
     let usual = [5.0, 5.0, 4.0, 2.0, 0.5];
-    let odd = [[5.0, 5.0, 0.0, 2.0, 0.5], [f32::NAN, 5.0, 4.0, 2.0, 0.5], [5.0, 5.0, f32::INFINITY, 2.0, 0.5]];
+    let odd =
+        [[5.0, 5.0, 0.0, 2.0, 0.5], [f32::NAN, 5.0, 4.0, 2.0, 0.5], [5.0, 5.0, f32::INFINITY, 2.0, 0.5]];
     let boxes = [odd[0], odd[1], odd[2], [5.0, 5.0, 4.0, 2.0, f32::INFINITY], usual, usual];
     let scores = HostTensor::new(&[1, 6, 1], &[0.9f32, 0.8, 0.7, 0.6, 0.5, 0.4]);
     let case = with_input(with_input(case, 0, HostTensor::new(&[1, 6, 5], boxes.as_flattened())), 1, scores);
@@ -127,9 +131,14 @@ fn anchors_leave_a_rotated_box_its_angle() {
 #[test]
 fn a_singular_matrix_spoils_only_its_own_inverse() {
     let matrices = [1.0, 2.0, 2.0, 4.0, f32::NAN, 0.0, 0.0, 1.0, 0.0, 2.0, 4.0, 0.0];
-    for (target, outputs) in run_everywhere("InverseTRT", &Case::default().input(HostTensor::new(&[3, 2, 2], &matrices))) {
+    for (target, outputs) in
+        run_everywhere("InverseTRT", &Case::default().input(HostTensor::new(&[3, 2, 2], &matrices)))
+    {
         let values = outputs.unwrap()[0].to_f64();
-        assert!(values[..8].chunks(4).all(|inverse| inverse.iter().any(|value| !value.is_finite())), "{target}");
+        assert!(
+            values[..8].chunks(4).all(|inverse| inverse.iter().any(|value| !value.is_finite())),
+            "{target}"
+        );
         assert_eq!(values[8..], [0.0, 0.25, 0.5, 0.0], "{target}");
     }
 }
@@ -141,7 +150,12 @@ fn the_last_pillar_takes_a_shared_cell_and_a_count_may_be_an_integers_bits() {
         .input(HostTensor::new(&[3, 1], &[1.0, f32::INFINITY, 3.0]))
         .input(HostTensor::new(&[1, 1, 3, 4], &[0f32, 0.0, 0.0, 1.0].repeat(3)))
         .input(HostTensor::new(&[5], &[0.0, 0.0, 0.0, 0.0, f32::from_bits(2)]));
-    assert_outputs("ScatterBEV", &case, &[Expected { shape: vec![1, 1, 1, 2], values: vec![0.0, f64::INFINITY] }], 0.0);
+    assert_outputs(
+        "ScatterBEV",
+        &case,
+        &[Expected { shape: vec![1, 1, 1, 2], values: vec![0.0, f64::INFINITY] }],
+        0.0,
+    );
 }
 
 #[test]
@@ -151,7 +165,11 @@ fn bad_values_are_refused() {
         let counts = HostTensor::new(&[3], &[0i32, count, 0]);
         assert_refused(op, &with_input(case.clone(), 2, counts), &["count of image 1", "12 pillars"]);
     }
-    assert_refused(op, &with_input(case, 2, HostTensor::new(&[3], &[11i64, 0, 0])), &["pillar 10", "70 x 61"]);
+    assert_refused(
+        op,
+        &with_input(case, 2, HostTensor::new(&[3], &[11i64, 0, 0])),
+        &["pillar 10", "70 x 61"],
+    );
     for wild in [f32::NAN, 3e9, -1.0] {
         for (index, place, message) in [(1, 3, "pillar 0"), (2, 4, "count of image 0")] {
             let (op, mut case) = recorded("scatter_bev");

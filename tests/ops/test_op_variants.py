@@ -19,6 +19,8 @@ REQUIRED_INPUTS = {
     "MMCVModulatedDeformConv2d": 4,
     "MMCVDeformRoIPool": 2,
     "EfficientNMS_TRT": 2,
+    "MMCVMaskedConv2d": 3,
+    "Plugin": 3,
     "LayerNorm": 1,
     "TRTLayerNormalizationv2": 1,
     "ScaledDotProductAttentionTRT": 3,
@@ -32,6 +34,7 @@ def recordings():
         )
         yield replace(case, inputs=[*case.inputs, *anchors])
     yield from recorded.load(ORACLES / "tensor.npz").values()
+    yield from (case for case in recorded.load(ORACLES / "plugins.npz").values() if case.op != "bev_pool_v2")
     with np.load(ORACLES / "sampling.npz") as arrays:
         for case in json.loads(str(arrays["cases"])):
             inputs = [arrays[key] for key in case["inputs"].values()]

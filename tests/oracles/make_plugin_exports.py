@@ -63,11 +63,17 @@ class Dcn(nn.Conv2d):
             return deform_conv2d(x, offset, weight, bias, padding=1, mask=mask)
 
         if self.is_joined:
-            info = json.dumps({"dilation": [1, 1], "padding": [1, 1], "stride": [1, 1], "deformable_groups": 1})
-            return plugin("Plugin", joined, x, self.offsets(x), self.weight, self.bias, name="DCNv2", info=info)
-        first, second, logits = self.offsets(x).chunk(3, dim=1)
+            info = json.dumps(
+                {"dilation": [1, 1], "padding": [1, 1], "stride": [1, 1], "deformable_groups": 1}
+            )
+            return plugin(
+                "Plugin", joined, x, self.offsets(x), self.weight, self.bias, name="DCNv2", info=info
+            )
+        first, second, logits = self.offsets(x).split([9] * 3, dim=1)
         inputs = x, torch.cat([first, second], 1), logits.sigmoid(), self.weight, self.bias
-        return plugin("DCNv2", separate, *inputs, stride=1, padding=1, dilation=1, groups=1, deformable_group=1)
+        return plugin(
+            "DCNv2", separate, *inputs, stride=1, padding=1, dilation=1, groups=1, deformable_group=1
+        )
 
 
 class CenterNet(nn.Module):
@@ -80,7 +86,9 @@ class CenterNet(nn.Module):
         for _ in range(2):
             layers += [Dcn(8, 8, is_joined), nn.BatchNorm2d(8), nn.ReLU(), up(8, 8, 4, 2)]
         self.body = nn.Sequential(*layers)
-        heads = (nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, n, 1)) for n in (3, 2, 2))
+        heads = (
+            nn.Sequential(nn.Conv2d(8, 8, 3, padding=1), nn.ReLU(), nn.Conv2d(8, n, 1)) for n in (3, 2, 2)
+        )
         self.heads = nn.ModuleList(heads)
 
     def forward(self, image):
@@ -106,20 +114,29 @@ class YoloSeg(nn.Module):
         protos, rows = self.protos(x), []
         for stride, stage, head in zip((8, 16), self.stages, self.heads, strict=True):
             x = stage(x)
-            centres = torch.tensor([[column + 0.5, row + 0.5] for row, column in np.ndindex(32 // stride, 32 // stride)])
+            centres = torch.tensor(
+                [[column + 0.5, row + 0.5] for row, column in np.ndindex(32 // stride, 32 // stride)]
+            )
             reach, rest = head(x).flatten(2).transpose(1, 2).split([4, self.CLASSES + self.MASKS], -1)
             reach = reach.sigmoid() * 3
             corners = torch.cat([centres - reach[..., :2], centres + reach[..., 2:]], -1) * stride
             rows.append(torch.cat([corners, rest], -1))
         boxes, logits, weights = torch.cat(rows, 1).split([4, self.CLASSES, self.MASKS], -1)
-        rules = {"score_threshold": 0.3, "iou_threshold": 0.45, "max_output_boxes": self.KEEP, "box_coding": 0}
+        rules = {
+            "score_threshold": 0.3,
+            "iou_threshold": 0.45,
+            "max_output_boxes": self.KEEP,
+            "box_coding": 0,
+        }
         count, boxes, scores, classes, indices = plugin(
             "TRT::EfficientNMSX_TRT", oracles.efficient_nms, boxes, logits.sigmoid(), outputs=5, **rules
         )
         images = torch.arange(image.shape[0], dtype=torch.int32)[:, None].expand(-1, self.KEEP).flatten()
         pooling = {"coordinate_transformation_mode": 1, "mode": 1, "sampling_ratio": 0, "spatial_scale": 0.25}
         pooling |= {"output_height": 8, "output_width": 8}
-        pooled = plugin("TRT::ROIAlignX_TRT", oracles.roi_align, protos, boxes.reshape(-1, 4), images, **pooling)
+        pooled = plugin(
+            "TRT::ROIAlignX_TRT", oracles.roi_align, protos, boxes.reshape(-1, 4), images, **pooling
+        )
         weights = weights[images.long(), indices.flatten().long()]
         masks = (weights[:, None] @ pooled.reshape(-1, self.MASKS, 64)).sigmoid().view(-1, self.KEEP, 8, 8)
         return count, boxes, scores, classes, masks
@@ -137,7 +154,9 @@ class PointPillars(nn.Module):
 
     def forward(self, voxels, voxel_idxs, voxel_num):
         pillars = self.encoder(voxels.reshape(-1, 10)).view(-1, 6, 8).amax(1)
-        x = plugin("PPScatterPlugin", oracles.scatter_pillars, pillars, voxel_idxs, voxel_num, dense_shape=[16, 12])
+        x = plugin(
+            "PPScatterPlugin", oracles.scatter_pillars, pillars, voxel_idxs, voxel_num, dense_shape=[16, 12]
+        )
         levels = []
         for block, neck in zip(self.blocks, self.neck, strict=True):
             x = block(x)
@@ -145,7 +164,9 @@ class PointPillars(nn.Module):
         return tuple(head(torch.cat(levels, 1)).permute(0, 2, 3, 1) for head in self.heads)
 
 
-def export(name: str, network: nn.Module, inputs: dict[str, Tensor], outputs: list[str], opset: int) -> Tensors:
+def export(
+    name: str, network: nn.Module, inputs: dict[str, Tensor], outputs: list[str], opset: int
+) -> Tensors:
     for layer in network.modules():
         if isinstance(layer, nn.Conv2d | nn.ConvTranspose2d):
             nn.init.kaiming_normal_(layer.weight, nonlinearity="linear")
@@ -159,7 +180,15 @@ def export(name: str, network: nn.Module, inputs: dict[str, Tensor], outputs: li
         # The fallback mode is how these projects get past the checker. Later releases default to dynamo.
         options: dict[str, Any] = {"operator_export_type": torch.onnx.OperatorExportTypes.ONNX_ATEN_FALLBACK}
         options |= {"dynamo": False} if "dynamo" in inspect.signature(torch.onnx.export).parameters else {}
-        torch.onnx.export(network, arguments, file, input_names=[*inputs], output_names=outputs, opset_version=opset, **options)
+        torch.onnx.export(
+            network,
+            arguments,
+            file,
+            input_names=[*inputs],
+            output_names=outputs,
+            opset_version=opset,
+            **options,
+        )
     arrays = {f"input.{port}": tensor.numpy() for port, tensor in inputs.items()}
     arrays |= {f"output.{port}": tensor.contiguous().numpy() for port, tensor in results.items()}
     arrays["model"] = np.frombuffer(file.getvalue(), np.uint8)

@@ -27,7 +27,9 @@ def floats(*shape: int, low: float = -1, high: float = 1) -> Array:
     return np.float32(np.round(RNG.uniform(low, high, shape) * 64) / 64).astype("f2").astype("f4")
 
 
-def record(op: str, oracle: oracles.Oracle, inputs: Sequence[Any], domain: str = "", **attributes: Any) -> Recording:
+def record(
+    op: str, oracle: oracles.Oracle, inputs: Sequence[Any], domain: str = "", **attributes: Any
+) -> Recording:
     arrays = [np.asarray(array) for array in inputs]
     result = oracle(*map(torch.tensor, arrays), **attributes)
     outputs = [output.contiguous().numpy() for output in (result if isinstance(result, list) else [result])]
@@ -49,9 +51,15 @@ def convolutions() -> Cases:
     inputs = [x, floats(2, 36, 3, 3, low=-3, high=3), floats(2, 18, 3, 3, low=0), weight, bias]
     yield "dcn_v2", record("DCNv2", separate, inputs, groups=1, deformable_group=2, **scalars)
     yield "dcn", record("DCN", separate, inputs, name="DCN", version="v2", deformable_groups=2, **scalars)
-    yield "dcn_contrib_separate", record("_DCNv2", separate, inputs, "ai.onnx.contrib", deformable_groups=2, **scalars)
+    yield (
+        "dcn_contrib_separate",
+        record("_DCNv2", separate, inputs, "ai.onnx.contrib", deformable_groups=2, **scalars),
+    )
     yield "dcn_trt_no_bias", record("DCNv2_TRT", separate, inputs[:4], deformable_groups=2, **scalars)
-    yield "dcn_bevformer", record("ModulatedDeformableConv2dTRT2", separate, inputs, deform_groups=2, **scalars)
+    yield (
+        "dcn_bevformer",
+        record("ModulatedDeformableConv2dTRT2", separate, inputs, deform_groups=2, **scalars),
+    )
     inputs = [x, floats(2, 54, 3, 5, low=-3, high=3), weight, bias]
     info = json.dumps(settings | {"deformable_groups": 2})
     yield "dcn_plugin", record("Plugin", joined, inputs, name="DCNv2", info=info)
@@ -60,7 +68,10 @@ def convolutions() -> Cases:
     yield "dcn_plugin_bare", record("Plugin", joined, [x, floats(2, 27, 6, 5), weight], name="DCNv2", info="")
 
     masked = partial(record, "MMCVMaskedConv2d", oracles.masked_conv, domain="mmcv", stride=1)
-    yield "masked", masked([floats(2, 3, 11, 14), floats(2, 11, 14), floats(7, 3, 3, 5) / 4, floats(7)], padding=[1, 2])
+    yield (
+        "masked",
+        masked([floats(2, 3, 11, 14), floats(2, 11, 14), floats(7, 3, 3, 5) / 4, floats(7)], padding=[1, 2]),
+    )
     yield "masked_out", masked([x[:1], np.zeros((1, 6, 5), "f4"), weight, bias], padding=1)
 
 
@@ -71,8 +82,14 @@ def detections() -> Cases:
     scores = np.float32(RNG.permutation(2 * 48 * 3).reshape(2, 48, 3) / 512)
     rules = {"score_threshold": 0.1, "iou_threshold": 0.45, "box_coding": 1, "domain": "TRT"}
     upright = [boxes[..., :4].copy(), scores]
-    yield "nms_indexed", record("EfficientNMSX_TRT", oracles.efficient_nms, upright, max_output_boxes=70, **rules)
-    yield "nms_idx", record("EfficientIdxNMS_TRT", oracles.efficient_nms, upright, max_output_boxes=5, **rules)
+    yield (
+        "nms_indexed",
+        record("EfficientNMSX_TRT", oracles.efficient_nms, upright, max_output_boxes=70, **rules),
+    )
+    yield (
+        "nms_idx",
+        record("EfficientIdxNMS_TRT", oracles.efficient_nms, upright, max_output_boxes=5, **rules),
+    )
     agnostic = rules | {"class_agnostic": 1, "max_output_boxes": 30}
     yield "nms_yolo", record("YOLO_NMS_TRT", oracles.efficient_nms, upright, **agnostic)
     rotated = partial(record, "EfficientRotatedNMS_TRT", oracles.rotated_nms)
@@ -94,7 +111,9 @@ def onnx_max_roi_align(*inputs, coordinate_transformation_mode, mode, **attribut
 
 def poolings() -> Cases:
     x = floats(2, 19, 6, 7)
-    rois = np.float32([[1.5, 2, 9.25, 11], [-6, 3, 22, 19.5], [4, 4, 4.5, 4.25], [0, 0, 0, 0], [40, 40, 50, 50]])
+    rois = np.float32(
+        [[1.5, 2, 9.25, 11], [-6, 3, 22, 19.5], [4, 4, 4.5, 4.25], [0, 0, 0, 0], [40, 40, 50, 50]]
+    )
     inputs = [x, rois, np.int32([1, 0, 1, 0, 1])]
     for op, mode, aligned, ratio in [
         ("ROIAlignX_TRT", 1, 1, 0),
@@ -133,13 +152,19 @@ def pyramids() -> Cases:
         ("legacy", 1, legacy | {"legacy": 1}),
     ]:
         inputs = [rois * scale, *maps]
-        yield f"pyramid_{name}", record("PyramidROIAlign_TRT", oracles.pyramid_plugin, inputs, **usual | changes)
+        yield (
+            f"pyramid_{name}",
+            record("PyramidROIAlign_TRT", oracles.pyramid_plugin, inputs, **usual | changes),
+        )
 
 
 def bevformer() -> Cases:
     value, shapes = floats(2, 26, 2, 8), np.int64([[4, 5], [2, 3]])
     for op, count, points in [("MultiScaleDeformableAttnTRT", 4, 16), ("MultiScaleDeformableAttnTRT2", 1, 6)]:
-        references, offsets = floats(2, 5, 1, 2 * count, low=-0.2), floats(2, 5, 2, 2 * points, low=-2, high=2)
+        references, offsets = (
+            floats(2, 5, 1, 2 * count, low=-0.2),
+            floats(2, 5, 2, 2 * points, low=-2, high=2),
+        )
         # Logits this large overflow a softmax that does not subtract the largest.
         inputs = [value, shapes, references, offsets, floats(2, 5, 2, points).round(0) * 2 + 200]
         yield f"attention_{count}", record(op, oracles.attention, inputs)
@@ -148,7 +173,13 @@ def bevformer() -> Cases:
         inputs = [floats(3, 7, 9), angle, np.float32([4.25, 2.5])]
         yield f"rotate_{mode}", record(op, oracles.rotate, inputs, interpolation=mode)
 
-    for axes, name, mode, padding in [(2, "", 0, 0), (2, "2", 1, 2), (2, "", 2, 1), (3, "", 0, 1), (3, "2", 1, 0)]:
+    for axes, name, mode, padding in [
+        (2, "", 0, 0),
+        (2, "2", 1, 2),
+        (2, "", 2, 1),
+        (3, "", 0, 1),
+        (3, "2", 1, 0),
+    ]:
         inputs = [floats(2, 3, *[3, 4, 5][-axes:]), floats(2, axes, *[2, 3, 7][-axes:], low=-13, high=13)]
         modes = {"interpolation_mode": mode, "padding_mode": padding, "align_corners": padding % 2}
         op = f"GridSampler{axes}DTRT{name}"
@@ -161,9 +192,18 @@ def bevformer() -> Cases:
 
     lengths = RNG.integers(1, 5, 20)
     cells = np.sort(RNG.choice(3 * 9 * 11, 20, replace=False)).repeat(lengths)
-    ranks = [RNG.integers(0, 36, len(cells)), RNG.integers(0, 12, len(cells)), cells, lengths.cumsum() - lengths, lengths]
+    ranks = [
+        RNG.integers(0, 36, len(cells)),
+        RNG.integers(0, 12, len(cells)),
+        cells,
+        lengths.cumsum() - lengths,
+        lengths,
+    ]
     inputs = [floats(2, 3, 2, 3), floats(2, 2, 3, 5), *map(np.int32, ranks)]
-    yield "bev_layers", record("bev_pool_v2", oracles.bev_pool, inputs, "mmdeploy", output_z=3, out_height=9, out_width=11)
+    yield (
+        "bev_layers",
+        record("bev_pool_v2", oracles.bev_pool, inputs, "mmdeploy", output_z=3, out_height=9, out_width=11),
+    )
 
 
 def scatters() -> Cases:
@@ -189,7 +229,13 @@ def fallbacks() -> Cases:
     def sampler(x, grid, *settings, **_):
         return torch.grid_sampler(x, grid, *(setting.item() for setting in settings))
 
-    inputs = [floats(2, 3, 4, 5), floats(2, 3, 7, 2, low=-2, high=2), np.int64(0), np.int64(2), np.bool_(True)]
+    inputs = [
+        floats(2, 3, 4, 5),
+        floats(2, 3, 7, 2, low=-2, high=2),
+        np.int64(0),
+        np.int64(2),
+        np.bool_(True),
+    ]
     yield "aten", record("ATen", sampler, inputs, "org.pytorch.aten", operator="grid_sampler")
 
 

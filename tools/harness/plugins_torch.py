@@ -18,7 +18,9 @@ from torchvision.transforms import InterpolationMode
 from torchvision.transforms import functional as transforms
 
 
-def joined_deform_conv(x: Tensor, joined: Tensor, weight: Tensor, bias: Tensor | None, **settings: Any) -> Tensor:
+def joined_deform_conv(
+    x: Tensor, joined: Tensor, weight: Tensor, bias: Tensor | None, **settings: Any
+) -> Tensor:
     first, second, logits = joined.chunk(3, dim=1)
     offset = torch.cat([first, second], dim=1)
     return torchvision.deform_conv2d(x, offset, weight, bias, mask=logits.sigmoid(), **settings)
@@ -61,10 +63,15 @@ def efficient_nms(boxes: Tensor, scores: Tensor, **attributes: Any) -> list[Tens
     for image in range(images):
         index, label = torch.nonzero(scores[image] >= attributes["score_threshold"], as_tuple=True)
         groups = torch.zeros_like(label) if attributes.get("class_agnostic") else label
-        kept = nms(boxes[image, index], scores[image, index, label], groups, attributes["iou_threshold"])[:keep]
+        kept = nms(boxes[image, index], scores[image, index, label], groups, attributes["iou_threshold"])[
+            :keep
+        ]
         index, label, filled = index[kept], label[kept], slice(len(kept))
         counts[image], classes[image, filled], indices[image, filled] = len(kept), label, index
-        best_boxes[image, filled], best_scores[image, filled] = boxes[image, index], scores[image, index, label]
+        best_boxes[image, filled], best_scores[image, filled] = (
+            boxes[image, index],
+            scores[image, index, label],
+        )
     return [counts, best_boxes, best_scores, classes, indices]
 
 
@@ -72,10 +79,14 @@ def roi_align(x: Tensor, rois: Tensor, images: Tensor, **attributes: Any) -> Ten
     size = attributes["output_height"], attributes["output_width"]
     aligned = bool(attributes["coordinate_transformation_mode"])
     rois = torch.cat([images[:, None].to(rois.dtype), rois], 1)
-    return torchvision.roi_align(x, rois, size, attributes["spatial_scale"], attributes["sampling_ratio"], aligned)
+    return torchvision.roi_align(
+        x, rois, size, attributes["spatial_scale"], attributes["sampling_ratio"], aligned
+    )
 
 
-def detectron2_pooler(rois: Tensor, *maps: Tensor, pooled_size: int, image_size: Sequence[int], **rest: Any) -> Tensor:
+def detectron2_pooler(
+    rois: Tensor, *maps: Tensor, pooled_size: int, image_size: Sequence[int], **rest: Any
+) -> Tensor:
     """ROIAlignV2 on the level that equation 1 of the FPN paper gives, for RoIs in shares of the image."""
     images, count, _ = rois.shape
     corners = rois.flatten(0, 1) * torch.tensor([*image_size[::-1]] * 2)
@@ -84,7 +95,9 @@ def detectron2_pooler(rois: Tensor, *maps: Tensor, pooled_size: int, image_size:
     output = torch.zeros(len(table), maps[0].shape[1], pooled_size, pooled_size)
     for level, x in enumerate(maps):
         scale, own = x.shape[2] / image_size[0], levels == level
-        output[own] = torchvision.roi_align(x, table[own], pooled_size, scale, rest["sampling_ratio"], aligned=True)
+        output[own] = torchvision.roi_align(
+            x, table[own], pooled_size, scale, rest["sampling_ratio"], aligned=True
+        )
     return output.unflatten(0, (images, count))
 
 
@@ -92,7 +105,9 @@ def sample(x: Tensor, ys: Tensor, xs: Tensor, padding: str) -> Tensor:
     """[N, C, H, W] at points [N, ...] in pixels."""
     ys, xs = torch.broadcast_tensors(ys, xs)
     grid = torch.stack([(2 * xs + 1) / x.shape[3] - 1, (2 * ys + 1) / x.shape[2] - 1], -1)
-    samples = functional.grid_sample(x, grid.flatten(1, -2)[:, None], padding_mode=padding, align_corners=False)
+    samples = functional.grid_sample(
+        x, grid.flatten(1, -2)[:, None], padding_mode=padding, align_corners=False
+    )
     return samples.view(*x.shape[:2], *ys.shape[1:])
 
 
@@ -106,7 +121,9 @@ def pyramid_plugin(rois: Tensor, *maps: Tensor, **attributes: Any) -> Tensor:
 
     def points(ends: Tensor, size: int) -> Tensor:
         if transform == -1:
-            return torch.linspace(0, 1, bins)[:, None] * (ends[1] - ends[0]) * (size - 1) + ends[0] * (size - 1)
+            return torch.linspace(0, 1, bins)[:, None] * (ends[1] - ends[0]) * (size - 1) + ends[0] * (
+                size - 1
+            )
         low, high = ends * size - (transform == 2) / 2
         count = ratio or max(math.ceil((high - low) / bins), 1)
         steps = torch.arange(bins * count).view(bins, count) + (transform > 0) / 2
@@ -139,11 +156,17 @@ def rotate(x: Tensor, angle: Tensor, center: Tensor, interpolation: int) -> Tens
     return transforms.rotate(x, angle.item(), mode, center=center.tolist())
 
 
-def planar_grid_sample(x: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: int) -> Tensor:
-    return torch.grid_sampler(x, grid.movedim(1, -1) / 10, interpolation_mode, padding_mode, bool(align_corners))
+def planar_grid_sample(
+    x: Tensor, grid: Tensor, interpolation_mode: int, padding_mode: int, align_corners: int
+) -> Tensor:
+    return torch.grid_sampler(
+        x, grid.movedim(1, -1) / 10, interpolation_mode, padding_mode, bool(align_corners)
+    )
 
 
-def bev_pool(depth: Tensor, feat: Tensor, *ranks: Tensor, output_z: int, out_height: int, out_width: int) -> Tensor:
+def bev_pool(
+    depth: Tensor, feat: Tensor, *ranks: Tensor, output_z: int, out_height: int, out_width: int
+) -> Tensor:
     of_depth, of_feat, cells = (rank.long() for rank in ranks[:3])
     terms = depth.flatten()[of_depth, None] * feat.flatten(0, -2)[of_feat]
     sums = torch.zeros(output_z * out_height * out_width, feat.shape[-1]).index_add_(0, cells, terms)
@@ -152,7 +175,10 @@ def bev_pool(depth: Tensor, feat: Tensor, *ranks: Tensor, output_z: int, out_hei
 
 def scatter_pillars(features: Tensor, coords: Tensor, counts: Tensor, dense_shape: Sequence[int]) -> Tensor:
     """The inputs may lack their axis of images."""
-    features, coords = features.view(len(counts), -1, features.shape[-1]), coords.view(len(counts), -1, 4).long()
+    features, coords = (
+        features.view(len(counts), -1, features.shape[-1]),
+        coords.view(len(counts), -1, 4).long(),
+    )
     output = torch.zeros(len(counts), features.shape[-1], *dense_shape)
     for image, count in enumerate(counts.tolist()):
         output[image, :, coords[image, :count, 2], coords[image, :count, 3]] = features[image, :count].T
@@ -169,13 +195,17 @@ def border_align(x: Tensor, boxes: Tensor, pool_size: int) -> Tensor:
     steps = torch.linspace(0, 1, pool_size + 1)
     across, down = x1 + (x2 - x1) * steps, y1 + (y2 - y1) * steps
     sides = []
-    for own, (ys, xs) in zip(x.chunk(4, 1), [(y1, across), (down, x1), (y2, across), (down, x2)], strict=True):
+    for own, (ys, xs) in zip(
+        x.chunk(4, 1), [(y1, across), (down, x1), (y2, across), (down, x2)], strict=True
+    ):
         is_near = (ys >= -1) & (ys <= x.shape[2]) & (xs >= -1) & (xs <= x.shape[3])
         sides.append((sample(own, ys, xs, "border") * is_near[:, None]).amax(-1))
     return torch.stack(sides, -1)
 
 
-def precise_pool(x: Tensor, rois: Tensor, pooled_height: int, pooled_width: int, spatial_scale: float) -> Tensor:
+def precise_pool(
+    x: Tensor, rois: Tensor, pooled_height: int, pooled_width: int, spatial_scale: float
+) -> Tensor:
     """Cuts bins at whole coordinates. On each piece the surface is bilinear, so its mean is its middle's value."""
 
     def pieces(low: float, high: float, bins: int) -> tuple[Tensor, Tensor]:

@@ -70,9 +70,10 @@ pub fn inspect(path: &Path, device: Device, libraries: &Libraries) -> Result<Fin
         }
     };
 
-    let custom_ops = count_ops(&file.model).into_iter().filter_map(|((domain, name), nodes)| {
-        let is_in = |list: &[OpUse]| list.iter().any(|op| op.domain == domain && op.name == name);
-        let runs_on = match ops::find(domain, name) {
+    let custom_ops = OpUse::all(&file.model).into_iter().filter_map(|own| {
+        let (domain, name, nodes) = (&*own.domain, own.full_name(), own.nodes);
+        let is_in = |list: &[OpUse]| list.iter().any(|op| op.domain == domain && op.full_name() == name);
+        let runs_on = match own.declaration {
             Some(op) if op.has_cuda() => "rustops: CPU and CUDA",
             Some(_) => "rustops: CPU only",
             None if is_in(&missing) => "missing",
@@ -80,7 +81,7 @@ pub fn inspect(path: &Path, device: Device, libraries: &Libraries) -> Result<Fin
             None if matches!(domain, "" | "ai.onnx" | "ai.onnx.ml") => return None,
             None => "ONNX Runtime",
         };
-        Some(CustomOp { op: qualified(domain, name), nodes, runs_on })
+        Some(CustomOp { op: qualified(domain, &name), nodes, runs_on })
     });
     let mut faults =
         Graph::read(file.model.clone()).map(|graph| attribute_faults(&graph)).unwrap_or_default();

@@ -17,7 +17,7 @@ pub fn require_adoptable(patch: &Patch, context: &Context, value: Id) -> Option<
 }
 
 pub fn deform_conv(patch: &Patch, context: &Context) -> Option<()> {
-    let node = Some(patch.node).filter(|node| node.is("DeformConv") && patch.opset() >= 19)?;
+    let node = Some(patch.node).filter(|node| node.is("DeformConv"))?;
     let (image, weight, offset) = (node.input(0)?, node.input(1)?, node.input(2)?);
     let dims = patch.expect(patch.constant(weight), "its weight is not a constant")?.dims();
     require_adoptable(patch, context, weight)?;

@@ -1,6 +1,8 @@
 //! Every rewrite of a node, in one table. A pass leaves alone whatever it does not match in full.
 
 mod adoptions;
+mod aten;
+mod centernet;
 mod channel_mean;
 mod channels_last;
 mod claim;
@@ -19,6 +21,8 @@ mod workload;
 
 use std::cell::OnceCell;
 
+pub use aten::translates as has_aten_operator;
+pub use centernet::has_joined_offsets;
 pub use claim::refuse_foreign_forms;
 pub use report::{Declined, Report, Rewrite};
 pub use stand_ins::lower_opset;
@@ -49,9 +53,11 @@ const ORT: &[Target] = &[Cpu, Cuda];
 #[rustfmt::skip]
 const PASSES: &[(Stage, &[Target], Pass, &str)] = &[
     (Repair, ALL, detr_head::repair, "a DETR head takes each picture's boxes from its own queries"),
+    (Claim, ALL, aten::translate, "an ATen node becomes the op that it names"),
     (Claim, ALL, claim::claim, "a custom op moves to our domain"),
     (Speed, ORT, traced_attention::fuse, "traced deformable attention runs as one op"),
     (Speed, ORT, roi_levels::fuse, "a RoIAlign for each level runs as one op"),
+    (Speed, ORT, centernet::adopt, "CenterNet's DCNv2 takes the usual form"),
     (Speed, ORT, adoptions::deform_conv, "DeformConv runs on our kernel"),
     (Speed, ORT, adoptions::grid_sample, "GridSample runs on our kernel"),
     (Speed, ORT, adoptions::roi_align, "RoiAlign runs on our kernel"),

@@ -8,10 +8,11 @@ use crate::graph::{Graph, Node, Patch, Settings};
 /// This opset adds only bfloat16 to its predecessor's ops. ORT has no RoiAlign from here on.
 const BFLOAT_OPSET: i64 = 22;
 
-/// Any two-dimensional DeformConv, as ops that have a kernel for every device.
+/// Any two-dimensional DeformConv, as ops that have a kernel for every device. PyTorch's dynamo exporter writes one
+/// whatever the model's opset, so it may be older than the op.
 pub fn deform_conv(patch: &Patch, context: &Context) -> Option<()> {
     let (node, settings) = (patch.node, context.settings);
-    (node.is("DeformConv") && patch.opset() >= 19 && !settings.standard_deform_conv).then_some(())?;
+    (node.is("DeformConv") && !settings.standard_deform_conv).then_some(())?;
     context
         .lacks_deform_conv
         .get_or_init(|| (settings.lacks_kernel)("DeformConv", 3, patch.opset()))

@@ -1,10 +1,14 @@
 //! The standard form of each custom op that has one. Every form is valid from its opset on.
 
+use std::collections::HashMap;
+
+use crate::graph::passes::has_joined_offsets;
 use crate::graph::{Extent, Id, Node, Patch};
-use crate::ops::Declaration;
 use crate::ops::parameters::{
-    Bicubic, DeformConvParameters, GridSample, InstanceNorm, LayerNorm, Padding, PlainNms, RoiAlign,
+    Bicubic, CenterNetParameters, DeformConvParameters, GridSample, InstanceNorm, LayerNorm,
+    MaskedConvParameters, PLANAR_UNIT, Padding, PlainNms, RoiAlign,
 };
+use crate::ops::{Attribute, Attributes, Declaration};
 use crate::tensor::{DType, HostTensor};
 use crate::{Result, bail, ensure};
 
@@ -14,12 +18,18 @@ pub fn write(patch: &Patch, op: &Declaration) -> Result<i64> {
     ensure!(node.inputs.len() >= required && !node.outputs.is_empty(), "it lacks an input or an output");
     node.parse(op.build)?;
     let (last, opset) = match op.name {
-        "MMCVModulatedDeformConv2d" => {
-            (deform_conv(patch, node.parse(DeformConvParameters::parse)?, true), 19)
+        "MMCVModulatedDeformConv2d" => (modulated_conv(patch, node.parse(DeformConvParameters::parse)?), 19),
+        "MMCVDeformConv2d" => {
+            let [input, offset, weight] = inputs(patch);
+            (deform_conv(&[input, weight, offset], node.parse(DeformConvParameters::parse)?), 19)
         }
-        "MMCVDeformConv2d" => (deform_conv(patch, node.parse(DeformConvParameters::parse)?, false), 19),
-        "grid_sampler" => grid_sample(patch, node.parse(GridSample::parse)?),
+        "DCNv2_TRT" | "Plugin" => (centernet_conv(patch, node.parse(CenterNetParameters::parse)?.0)?, 19),
+        "MMCVMaskedConv2d" => (masked_conv(patch, node.parse(MaskedConvParameters::parse)?), 15),
+        "grid_sampler" => grid_sample(patch, node.parse(GridSample::parse)?, node.inputs[1]),
+        "GridSampler2DTRT" => grid_sample(patch, node.parse(GridSample::parse)?, interleaved_grid(patch)?),
+        "ATen" => grid_sample(patch, aten_settings(patch, op)?, node.inputs[1]),
         "MMCVRoiAlign" => (roi_align(patch, node.parse(RoiAlign::parse)?)?, 16),
+        "ROIAlign_TRT" => (indexed_roi_align(patch, &node.parse(RoiAlign::parse_plugin)?, inputs(patch)), 16),
         "GatherTopk" => (gather_topk(patch), 14),
         "ScaledDotProductAttentionTRT" => (attention(patch), 15),
         "TRTBicubicInterpolate" => (bicubic(patch, node.parse(Bicubic::parse)?), 11),
@@ -52,30 +62,73 @@ fn optional_input(patch: &Patch, at: usize) -> Option<Id> {
         .filter(|&input| !dims(patch, input).is_some_and(|dims| dims.contains(&Extent::Fixed(0))))
 }
 
-fn deform_conv(patch: &Patch, own: DeformConvParameters, modulated: bool) -> Node {
-    let node = if modulated {
-        let [input, offset, mask, weight] = inputs(patch);
-        Node::standard(
-            "DeformConv",
-            &[input, weight, offset, optional_input(patch, 4).unwrap_or(Id::ABSENT), mask],
-        )
-    } else {
-        let [input, offset, weight] = inputs(patch);
-        Node::standard("DeformConv", &[input, weight, offset])
+fn modulated_conv(patch: &Patch, own: DeformConvParameters) -> Node {
+    let [input, offset, mask, weight] = inputs(patch);
+    deform_conv(&[input, weight, offset, optional_input(patch, 4).unwrap_or(Id::ABSENT), mask], own)
+}
+
+fn centernet_conv(patch: &Patch, own: DeformConvParameters) -> Result<Node> {
+    let Some(is_joined) = has_joined_offsets(patch, patch.node) else {
+        bail!("the file does not give the rank of its fourth input")
     };
+    if !is_joined {
+        return Ok(modulated_conv(patch, own));
+    }
+    let ([input, joined, weight], thirds) = (inputs(patch), [(); 3].map(|()| patch.output_for("Split")));
+    let split = Node::standard("Split", &[joined]).with("axis", 1).with("num_outputs", 3);
+    patch.push(Node { outputs: thirds.into(), ..split });
+    let offset = patch.add(Node::standard("Concat", &thirds[..2]).with("axis", 1));
+    let (bias, mask) = (optional_input(patch, 3).unwrap_or(Id::ABSENT), patch.op("Sigmoid", &thirds[2..]));
+    Ok(deform_conv(&[input, weight, offset, bias, mask], own))
+}
+
+fn masked_conv(patch: &Patch, own: MaskedConvParameters) -> Node {
+    let [input, mask, weight] = inputs(patch);
+    let operands: Vec<_> = [input, weight].into_iter().chain(optional_input(patch, 3)).collect();
+    let sums = patch
+        .add(Node::standard("Conv", &operands).with("pads", own.padding.map(|size| size as i64).repeat(2)));
+    let zero = |like| patch.op("CastLike", &[patch.scalar(0f32), like]);
+    let is_chosen = patch.op("Greater", &[patch.op("Unsqueeze", &[mask, patch.list(&[1])]), zero(mask)]);
+    Node::standard("Where", &[is_chosen, sums, zero(input)])
+}
+
+fn deform_conv(inputs: &[Id], own: DeformConvParameters) -> Node {
     let pair = |sizes: [usize; 2]| sizes.map(|size| size as i64);
-    node.with("strides", pair(own.stride))
+    Node::standard("DeformConv", inputs)
+        .with("strides", pair(own.stride))
         .with("pads", pair(own.padding).repeat(2))
         .with("dilations", pair(own.dilation))
         .with("group", own.groups as i64)
         .with("offset_group", own.deform_groups as i64)
 }
 
-fn grid_sample(patch: &Patch, own: GridSample) -> (Node, i64) {
+fn aten_settings(patch: &Patch, op: &Declaration) -> Result<GridSample> {
+    let setting =
+        |at: &usize| Some((op.inputs[*at].name, Attribute::Floats(vec![patch.setting(*at)? as f32])));
+    let Some(settings) = op.host_inputs.iter().map(setting).collect::<Option<HashMap<_, _>>>() else {
+        bail!("its settings are not constants")
+    };
+    GridSample::parse(&Attributes(&|name| settings.get(name).cloned()))
+}
+
+/// The usual grid, from BEVFormer's.
+fn interleaved_grid(patch: &Patch) -> Result<Id> {
+    let [input, grid] = inputs(patch);
+    let Some(rank) = [input, grid, patch.node.outputs[0]].iter().find_map(|&own| patch.likely_rank(own))
+    else {
+        bail!("the file does not give the rank of its grid")
+    };
+    let order: Vec<_> = [0].into_iter().chain(2..rank as i64).chain([1]).collect();
+    let moved = patch.add(Node::standard("Transpose", &[grid]).with("perm", order));
+    Ok(patch.op("Div", &[moved, patch.op("CastLike", &[patch.scalar(PLANAR_UNIT), grid])]))
+}
+
+fn grid_sample(patch: &Patch, own: GridSample, mut grid: Id) -> (Node, i64) {
     /// A coordinate this far out has all of its taps beyond the edge, however small the image.
     const OUTSIDE: f32 = 8.0;
-    let [input, mut grid] = inputs(patch);
-    let is_image = [input, grid, patch.node.outputs[0]].iter().any(|&own| patch.likely_rank(own) == Some(4));
+    let [input, given_grid] = inputs(patch);
+    let is_image =
+        [input, given_grid, patch.node.outputs[0]].iter().any(|&own| patch.likely_rank(own) == Some(4));
     let modes =
         if patch.opset() < 20 { ["bilinear", "nearest", "bicubic"] } else { ["linear", "nearest", "cubic"] };
     let (mode, padding) =
@@ -93,15 +146,20 @@ fn roi_align(patch: &Patch, own: RoiAlign) -> Result<Node> {
     let [input, rois] = inputs(patch);
     ensure!(!own.takes_max, "the standard op's \"max\" mode gives other values");
     let columns = |which| patch.add(Node::standard("Gather", &[rois, which]).with("axis", 1));
-    let images = patch.cast(columns(patch.scalar(0i64)), DType::I64);
-    let boxes = patch.op("CastLike", &[columns(patch.list(&[1, 2, 3, 4])), input]);
+    let (images, boxes) = (columns(patch.scalar(0i64)), columns(patch.list(&[1, 2, 3, 4])));
+    Ok(indexed_roi_align(patch, &own, [input, boxes, images]))
+}
+
+fn indexed_roi_align(patch: &Patch, own: &RoiAlign, [input, boxes, images]: [Id; 3]) -> Node {
+    let (images, boxes) = (patch.cast(images, DType::I64), patch.op("CastLike", &[boxes, input]));
     let mode = if own.aligned { "half_pixel" } else { "output_half_pixel" };
-    Ok(Node::standard("RoiAlign", &[input, boxes, images])
+    Node::standard("RoiAlign", &[input, boxes, images])
+        .with("mode", if own.takes_max { "max" } else { "avg" })
         .with("coordinate_transformation_mode", mode)
         .with("output_height", own.bins[0] as i64)
         .with("output_width", own.bins[1] as i64)
         .with("sampling_ratio", own.sampling_ratio as i64)
-        .with("spatial_scale", own.scales[0]))
+        .with("spatial_scale", own.scales[0])
 }
 
 /// GatherND must be told how many axes the images have, which files seldom say. So they are merged into one.

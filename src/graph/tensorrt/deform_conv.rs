@@ -6,7 +6,9 @@ use crate::{Result, bail};
 
 /// Our nodes must not have been claimed.
 pub fn use_standard_deform_conv(graph: &mut Graph) -> Result<()> {
-    let is_wanted = |op: &Declaration| matches!(op.name, "MMCVModulatedDeformConv2d" | "MMCVDeformConv2d");
+    let is_wanted = |op: &Declaration| {
+        matches!(op.name, "MMCVModulatedDeformConv2d" | "MMCVDeformConv2d" | "DCNv2_TRT" | "Plugin")
+    };
     for (op, reason) in to_standard(graph, &is_wanted)?.into_keys() {
         if let Some(reason) = reason {
             bail!("standard_deform_conv: {op} cannot become a standard DeformConv: {reason}");

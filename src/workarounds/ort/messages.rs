@@ -14,6 +14,19 @@ pub fn is_unknown_op(message: &str) -> bool {
     ["is not a registered function/op", "No Op registered for"].iter().any(|phrase| message.contains(phrase))
 }
 
+/// ORT has schemas for a few TensorRT plugins, such as `MultilevelCropAndResize_TRT`, so that its TensorRT provider can
+/// take them. It calls their nodes invalid, or without an implementation, and never unknown.
+pub fn has_schema_without_kernel(domain: &str, op: &str) -> bool {
+    matches!(domain, "" | "ai.onnx")
+        && [
+            "EfficientNMS_TRT",
+            "PyramidROIAlign_TRT",
+            "MultilevelCropAndResize_TRT",
+            "DisentangledAttention_TRT",
+        ]
+        .contains(&op)
+}
+
 /// A Gather failed while constants were folded, when ORT does not name the node.
 pub fn is_wrong_index(message: &str) -> bool {
     message.starts_with("indices element out of data bounds")

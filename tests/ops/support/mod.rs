@@ -3,5 +3,5 @@
 pub mod batches;
 pub mod boxes;
 pub mod cases;
-pub mod sampling;
 pub mod recorded;
+pub mod sampling;

@@ -26,13 +26,15 @@ type Node = (String, Vec<String>, Vec<String>, BTreeMap<String, Value>, String);
 pub fn load(file: &str) -> BTreeMap<String, Recording> {
     let archive = &mut ZipArchive::new(File::open(root().join("tests/oracles").join(file)).unwrap()).unwrap();
     let text = array(archive, "nodes").2;
-    let text: String = text.as_chunks().0.iter().filter_map(|&code| char::from_u32(u32::from_le_bytes(code))).collect();
+    let text: String =
+        text.as_chunks().0.iter().filter_map(|&code| char::from_u32(u32::from_le_bytes(code))).collect();
     let nodes: BTreeMap<String, Node> = serde_json::from_str(&text).unwrap();
     let read = |(name, (op, inputs, outputs, attributes, domain)): (String, Node)| {
         let mut tensor = |port: &String| tensor(archive, &format!("{name}.{port}"));
         let inputs = inputs.iter().map(&mut tensor).map(Some).collect();
         let outputs = outputs.iter().map(|port| Expected::from(&tensor(port))).collect();
-        let attributes = attributes.into_iter().map(|(name, value)| (&*name.leak(), attribute(value))).collect();
+        let attributes =
+            attributes.into_iter().map(|(name, value)| (&*name.leak(), attribute(value))).collect();
         (name, Recording { op, domain, case: Case { attributes, inputs }, outputs })
     };
     nodes.into_iter().map(read).collect()

@@ -209,7 +209,8 @@ fn grid_sample(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case 
         grid[1..].rotate_right(1);
     }
     let aligns = draw.flag();
-    let case = case.int("align_corners", aligns).input(draw.floats(&input, 1.0)).input(draw.floats(&grid, reach));
+    let case =
+        case.int("align_corners", aligns).input(draw.floats(&input, 1.0)).input(draw.floats(&grid, reach));
     let settings = if op == "ATen" { &[mode as i64, padding as i64, aligns][..] } else { &[] };
     let case = case.attribute("operator", text("grid_sampler"));
     settings.iter().fold(case, |case, &setting| case.input(HostTensor::new(&[], &[setting])))
@@ -350,9 +351,10 @@ fn bev_pool(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
         feat.extend((0..length).map(|_| draw.rng.usize(..pixels)));
         bev.extend(vec![cell; length]);
     }
-    let case = with_sizes(Case::default(), &[("out_height", height), ("out_width", width), ("output_z", layers)])
-        .input(draw.floats(&[images, 2, 2, 3], 1.0))
-        .input(draw.floats(&[images, 2, 3, channels], 1.0));
+    let case =
+        with_sizes(Case::default(), &[("out_height", height), ("out_width", width), ("output_z", layers)])
+            .input(draw.floats(&[images, 2, 2, 3], 1.0))
+            .input(draw.floats(&[images, 2, 3, channels], 1.0));
     lists.iter().fold(case, |case, list| case.input(draw.ints(&[list.len()], list)))
 }
 
@@ -396,7 +398,9 @@ fn nms(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
             .input(HostTensor::new(&[], &[keep as i64]))
             .input(HostTensor::new(&[1], &[iou]))
             .input(draw.one_in(2).then(|| HostTensor::new(&[], &[score]))),
-        _ if op.starts_with("Efficient") && draw.one_in(2) => case.input(draw.floats(&[images, items, width], 2.0)),
+        _ if op.starts_with("Efficient") && draw.one_in(2) => {
+            case.input(draw.floats(&[images, items, width], 2.0))
+        }
         _ => case,
     }
 }
@@ -445,7 +449,8 @@ fn scan(_: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
 }
 
 fn on_one_map(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
-    let ([channels, height, width], window) = ([20, 9, 20].map(|most| draw.side(most)), [draw.side(7), draw.side(7)]);
+    let ([channels, height, width], window) =
+        ([20, 9, 20].map(|most| draw.side(most)), [draw.side(7), draw.side(7)]);
     let (case, pair) = (Case::default(), window.map(|side| side as i64));
     match op {
         "MMCVMaskedConv2d" => (case.ints("padding", &pair.map(|side| side / 2)))
@@ -470,7 +475,8 @@ fn pillars(op: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
     let [height, width, channels] = [70, 70, 20].map(|most| draw.side(most));
     let (case, rng) = (Case::default().ints("dense_shape", &[height as i64, width as i64]), &mut draw.rng);
     let images = if op == "ScatterBEV" { 1 } else { images };
-    let coords: Vec<_> = (0..images * items).flat_map(|_| [0, 0, rng.usize(..height), rng.usize(..width)]).collect();
+    let coords: Vec<_> =
+        (0..images * items).flat_map(|_| [0, 0, rng.usize(..height), rng.usize(..width)]).collect();
     let counts: Vec<_> = (0..images).map(|_| rng.usize(..=items)).collect();
     if op == "ScatterBEV" {
         let coords: Vec<_> = coords.iter().map(|&coordinate| coordinate as f32).collect();
@@ -492,6 +498,8 @@ fn pyramid_plugin(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Cas
     let flags = ["roi_coords_absolute", "roi_coords_swap", "roi_coords_plusone", "legacy"];
     let case = with_flags(with_sizes(Case::default(), sizes.as_flattened()), &flags, draw);
     let case = case.ints("image_size", &[20, 30]).input(draw.floats(&[images, items.div_ceil(5), 4], 25.0));
-    let map = |level| draw.floats(&[images, channels, rows.div_ceil(1 << level), columns.div_ceil(1 << level)], 1.0);
+    let map = |level| {
+        draw.floats(&[images, channels, rows.div_ceil(1 << level), columns.div_ceil(1 << level)], 1.0)
+    };
     (0..4).map(map).fold(case, Case::input)
 }
