@@ -72,7 +72,8 @@ KERNEL(pooling_integrals, Integrals) {
     ChannelRun run = ChannelRun::of_thread(p.roi_count, p.channels, bins);
     if (run.channels == 0) return;
     Floats roi = p.rois + 5 * run.entry;
-    Stretch down = Stretch::of(p, roi, 0, run.point / p.bins[1]), across = Stretch::of(p, roi, 1, run.point % p.bins[1]);
+    Stretch down = Stretch::of(p, roi, 0, run.point / p.bins[1]);
+    Stretch across = Stretch::of(p, roi, 1, run.point % p.bins[1]);
     int image = __float2int_rz(roi[0]);
     if (!(roi[0] > -1) || image >= p.images) {
         p.bad_image.raise(run.entry);
@@ -89,8 +90,9 @@ KERNEL(pooling_integrals, Integrals) {
             }
         }
     }
+    Floats output = p.output + (run.entry * p.channels + run.channel) * bins + run.point;
 #pragma unroll
     for (int channel = 0; channel < RUN; channel++) {
-        if (channel < run.channels) p.output.set((run.entry * p.channels + run.channel + channel) * bins + run.point, means[channel]);
+        if (channel < run.channels) output.set(channel * bins, means[channel]);
     }
 }

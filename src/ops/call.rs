@@ -118,7 +118,8 @@ impl<'a> From<&'a HostTensor> for Tensor<'a> {
 ///
 /// # Safety
 /// `allocate` must return memory for such a tensor on the device of any call that `self` can be given to,
-/// aligned to its element, that stays valid and otherwise unused while `self` lives. It need not be initialised.
+/// aligned to its element, that stays valid and otherwise unused while `self` lives. It need not be
+/// initialised.
 /// An empty tensor may have any address.
 pub unsafe trait Outputs {
     /// Whether the node has this output. An optional one may be left out.

@@ -17,8 +17,8 @@ pub struct Declaration {
     pub domains: &'static [&'static str],
     /// Whether the name alone identifies it, as it does for TensorRT. Then rewriting accepts any domain.
     pub any_domain: bool,
-    /// For a type that many ops share, such as `Plugin`: the text attribute that tells them apart, and its values
-    /// for this one.
+    /// For a type that many ops share, such as `Plugin`: the text attribute that tells them apart, and its
+    /// values for this one.
     pub selector: Option<(&'static str, &'static [&'static str])>,
     /// What [`PortType::Main`] may be.
     pub types: &'static [DType],

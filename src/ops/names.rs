@@ -1,7 +1,7 @@
 //! The other names that exporters write for our ops and their attributes: a line for each.
 //!
-//! A name belongs here if its nodes have the ports and the meaning of the op's own. One that differs in either is
-//! a [`Declaration`] in the op's module, whose `build` adapts it to the same kernel.
+//! A name belongs here if its nodes have the ports and the meaning of the op's own. One that differs in
+//! either is a [`Declaration`] in the op's module, whose `build` adapts it to the same kernel.
 
 use super::{Attributes, Declaration};
 use Other::{Attribute, Name};

@@ -58,10 +58,12 @@ def test_layers_fold_into_centernets_plugin(server, name):
 
 
 def test_aten_nodes_become_our_ops(each_server, name):
-    text = """(float[2,3,4] x) => (float[2,3,4] most, int64[2,3,4] at, float[2,3,4] layer, float[2,3,4] instance) {
+    text = """(float[2,3,4] x)
+    => (float[2,3,4] most, int64[2,3,4] at, float[2,3,4] layer, float[2,3,4] instance) {
         most, at = org.pytorch.aten.ATen<operator="cummax">(x, two)
         layer = org.pytorch.aten.ATen<operator="layer_norm">(x, shape, scale, scale, epsilon, yes)
-        instance = org.pytorch.aten.ATen<operator="instance_norm">(x, "", "", "", "", yes, epsilon, epsilon, yes) }"""
+        instance = org.pytorch.aten.ATen<operator="instance_norm">(
+            x, "", "", "", "", yes, epsilon, epsilon, yes) }"""
     rng = np.random.default_rng(0)
     x, scale = rng.normal(size=(2, 3, 4)).astype("f4"), rng.normal(size=(3, 4)).astype("f4")
     model = graphs.parse(text, ATEN, two=2, shape=[3, 4], scale=scale, epsilon=0.25, yes=True)

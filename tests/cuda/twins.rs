@@ -1,4 +1,5 @@
-//! Has g++ hold each struct that crosses to a kernel to its twin: every field's name, offset and type, and the size.
+//! Has g++ hold each struct that crosses to a kernel to its twin: every field's name, offset and type, and
+//! the size.
 
 use std::collections::BTreeSet;
 use std::fs;
@@ -16,7 +17,9 @@ template <typename T> struct KindOf { using Type = T; };
 template <typename T> struct KindOf<T*> {
     using Type = PointerTo<sizeof(std::conditional_t<std::is_void_v<T>, char, T>)>;
 };
-template <typename T, size_t LEN> struct KindOf<T[LEN]> { using Type = ArrayOf<typename KindOf<T>::Type, LEN>; };
+template <typename T, size_t LEN> struct KindOf<T[LEN]> {
+    using Type = ArrayOf<typename KindOf<T>::Type, LEN>;
+};
 ";
 
 fn in_cpp(kind: &Kind) -> String {

@@ -1,4 +1,5 @@
-//! Other projects' plugins and mmcv's rarer ops, on every target, against what tests/oracles/make_plugins.py recorded.
+//! Other projects' plugins and mmcv's rarer ops, on every target, against what tests/oracles/make_plugins.py
+//! recorded.
 
 use std::collections::BTreeMap;
 use std::sync::LazyLock;

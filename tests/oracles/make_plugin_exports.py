@@ -1,4 +1,4 @@
-"""Exports narrow networks with seeded weights through their projects' plugin nodes, and records PyTorch's answers.
+"""Exports narrow, seeded networks through their projects' plugin nodes, and records PyTorch's answers.
 
 Run `.deps/oracles/bin/python -m tests.oracles.make_plugin_exports`.
 """
@@ -143,7 +143,7 @@ class YoloSeg(nn.Module):
 
 
 class PointPillars(nn.Module):
-    """CUDA-PointPillars' graph: the pillar encoder, the scatter, SECOND's backbone and neck, and an anchor head."""
+    """CUDA-PointPillars' graph: pillar encoder, scatter, SECOND's backbone and neck, and an anchor head."""
 
     def __init__(self) -> None:
         super().__init__()

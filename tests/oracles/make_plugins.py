@@ -1,4 +1,4 @@
-"""Records what PyTorch, torchvision and mmcv give for the plugins of other projects, and for mmcv's rarer ops.
+"""Records what PyTorch, torchvision and mmcv give for other projects' plugins, and for mmcv's rarer ops.
 
 Every input is exact in f16, so that a recording serves both types.
 Run `.deps/oracles/bin/python -m tests.oracles.make_plugins`.

@@ -1,7 +1,7 @@
 """What PyTorch, torchvision and mmcv give for the plugins of other projects, and for mmcv's rarer ops.
 
-Each function takes a node's inputs, and its attributes by name. Where no library has the op for the CPU, it is put
-together from their primitives, by another method than the kernel's.
+Each function takes a node's inputs, and its attributes by name. Where no library has the op for the CPU,
+it is put together from their primitives, by another method than the kernel's.
 """
 
 import math
@@ -206,7 +206,7 @@ def border_align(x: Tensor, boxes: Tensor, pool_size: int) -> Tensor:
 def precise_pool(
     x: Tensor, rois: Tensor, pooled_height: int, pooled_width: int, spatial_scale: float
 ) -> Tensor:
-    """Cuts bins at whole coordinates. On each piece the surface is bilinear, so its mean is its middle's value."""
+    """Cuts bins at whole coordinates. Each piece is bilinear, so its mean is its middle's value."""
 
     def pieces(low: float, high: float, bins: int) -> tuple[Tensor, Tensor]:
         edges = torch.linspace(low, high, bins + 1, dtype=torch.float64)

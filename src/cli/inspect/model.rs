@@ -3,9 +3,8 @@
 use std::path::Path;
 
 use rustops::Result;
-use rustops::graph::nodes::{all_nodes, count_ops, qualified};
+use rustops::graph::nodes::{all_nodes, qualified};
 use rustops::graph::{self, Declined, Extent, Graph, OnnxFile, Rewrite, Settings, Signature, Target, Value};
-use rustops::ops;
 use rustops::runtime::OpUse;
 use serde::Serialize;
 use serde_json::{Value as Json, json};

@@ -1,6 +1,7 @@
 //! PyTorch's ATen fallback writes an op as a node that names it, and whose settings are inputs.
 //!
-//! The op `ATen` runs `grid_sampler` as it stands. The other operators that we have become their own ops here.
+//! The op `ATen` runs `grid_sampler` as it stands. The other operators that we have become their own ops
+//! here.
 
 use super::Context;
 use crate::graph::{Node, Patch};

@@ -8,8 +8,8 @@ use crate::graph::{Graph, Node, Patch, Settings};
 /// This opset adds only bfloat16 to its predecessor's ops. ORT has no RoiAlign from here on.
 const BFLOAT_OPSET: i64 = 22;
 
-/// Any two-dimensional DeformConv, as ops that have a kernel for every device. PyTorch's dynamo exporter writes one
-/// whatever the model's opset, so it may be older than the op.
+/// Any two-dimensional DeformConv, as ops that have a kernel for every device. PyTorch's dynamo exporter
+/// writes one whatever the model's opset, so it may be older than the op.
 pub fn deform_conv(patch: &Patch, context: &Context) -> Option<()> {
     let (node, settings) = (patch.node, context.settings);
     (node.is("DeformConv") && !settings.standard_deform_conv).then_some(())?;

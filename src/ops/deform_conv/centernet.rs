@@ -1,5 +1,5 @@
-//! DCNv2 as CenterNet's and FairMOT's exporters write it: the mask may be logits that follow the offsets, and the
-//! settings may be JSON.
+//! DCNv2 as CenterNet's and FairMOT's exporters write it: the mask may be logits that follow the offsets, and
+//! the settings may be JSON.
 
 use serde_json::{Map, Value};
 

@@ -65,9 +65,9 @@ fn class_major<Device>(call: &Call<Device>, width: usize) -> Result<[usize; 3]> 
     Ok([if boxes == 0 { 0 } else { images }, classes, boxes])
 }
 
-/// Checks the work on lists of `count` scores, of which up to `keep` that pass `threshold` may be kept, and returns
-/// the most that one list keeps. `candidates` goes from the number that pass to the number of boxes compared
-/// with those kept.
+/// Checks the work on lists of `count` scores, of which up to `keep` that pass `threshold` may be kept, and
+/// returns the most that one list keeps. `candidates` goes from the number that pass to the number of boxes
+/// compared with those kept.
 fn most_kept(
     call: &Call<Cpu>,
     scores: &[f32],

@@ -183,7 +183,8 @@ impl Overlap for Rotated {
     }
 }
 
-/// Boxes (x1, y1, x2, y2, radians), turned about their centres, each taken as the Gaussian of the same moments.
+/// Boxes (x1, y1, x2, y2, radians), turned about their centres, each taken as the Gaussian of the same
+/// moments.
 ///
 /// Their overlap is ProbIoU (arXiv 2106.06072): 1 less the Hellinger distance.
 #[derive(Clone, Copy, Debug)]

@@ -92,8 +92,8 @@ enum Form {
     Pyramid { finest_scale: f32 },
     /// RoIs, each one's level, and maps. A RoI whose level has no map gives zeros.
     Routed,
-    /// Maps from the second input on. Another kernel gives each RoI's image, level, and corners in that level's
-    /// pixels. A RoI is never widened, and its bins have at least one sample.
+    /// Maps from the second input on. Another kernel gives each RoI's image, level, and corners in that
+    /// level's pixels. A RoI is never widened, and its bins have at least one sample.
     Placed,
 }
 

@@ -29,12 +29,14 @@ twin! {
     #[derive(Clone, Copy)]
     struct Placement {
         image: [f32; 2],
-        /// The share of the image above which a RoI leaves the first level. Each next bound is four times that.
+        /// The share of the image above which a RoI leaves the first level. Each next bound is four times
+        /// that.
         first_area: f32,
         bins: f32,
         sampling_ratio: f32,
         /// 2 shifts RoIs by half a pixel, and 1 does not. With 0, samples also start at their bin's edge.
-        /// With -1 they run from one end of the RoI to the other, on a map that ends at its last pixel's centre.
+        /// With -1 they run from one end of the RoI to the other, on a map that ends at its last pixel's
+        /// centre.
         transform: i32,
         is_absolute: bool,
         has_y_first: bool,

@@ -14,8 +14,8 @@ pub fn is_unknown_op(message: &str) -> bool {
     ["is not a registered function/op", "No Op registered for"].iter().any(|phrase| message.contains(phrase))
 }
 
-/// ORT has schemas for a few TensorRT plugins, such as `MultilevelCropAndResize_TRT`, so that its TensorRT provider can
-/// take them. It calls their nodes invalid, or without an implementation, and never unknown.
+/// ORT has schemas for a few TensorRT plugins, such as `MultilevelCropAndResize_TRT`, so that its TensorRT
+/// provider can take them. It calls their nodes invalid, or without an implementation, and never unknown.
 pub fn has_schema_without_kernel(domain: &str, op: &str) -> bool {
     matches!(domain, "" | "ai.onnx")
         && [

@@ -25,7 +25,7 @@ class Bench:
     def trials(
         self, op: str, oracle: oracles.Oracle, arrays: list[Array], types: str = "f", **attributes: Any
     ) -> dict[str, Trial]:
-        """`types` has a letter for each output. "memory" reads each input and writes each output, on one thread."""
+        """`types` has a letter for each output. "memory" reads the inputs and writes the outputs."""
         inputs = {f"input{index}": array for index, array in enumerate(arrays)}
         outputs = {f"output{index}": (f"{kind}4", 0) for index, kind in enumerate(types)}
         model = graphs.one_node(op, inputs, outputs, **attributes)
@@ -46,7 +46,7 @@ class Bench:
     def standard(
         self, op: str, arrays: list[Array], rank: int, constants: int = 0, **attributes: Any
     ) -> dict[str, Trial]:
-        """The last `constants` inputs are weights. No engine is charged for bringing the inputs into this form."""
+        """The last `constants` inputs are weights. No engine is charged for laying out the inputs."""
         inputs = {f"input{index}": np.ascontiguousarray(array) for index, array in enumerate(arrays)}
         weights = list(inputs)[len(inputs) - constants :]
         model = graphs.one_node(op, inputs, {"y": ("f4", rank)}, weights, "", 16, **attributes)

@@ -498,7 +498,7 @@ fn pyramid_plugin(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Cas
     let flags = ["roi_coords_absolute", "roi_coords_swap", "roi_coords_plusone", "legacy"];
     let case = with_flags(with_sizes(Case::default(), sizes.as_flattened()), &flags, draw);
     let case = case.ints("image_size", &[20, 30]).input(draw.floats(&[images, items.div_ceil(5), 4], 25.0));
-    let map = |level| {
+    let map = |level: usize| {
         draw.floats(&[images, channels, rows.div_ceil(1 << level), columns.div_ceil(1 << level)], 1.0)
     };
     (0..4).map(map).fold(case, Case::input)
