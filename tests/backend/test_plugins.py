@@ -110,6 +110,6 @@ def test_deform_conv_loads_in_a_model_older_than_the_op(each_server, name, const
 def test_a_pillar_off_the_map_fails_only_its_request(server, name):
     case = CASES["pillars_flat"]
     server.load(name, case.model())
-    with pytest.raises(InferenceServerException, match="PPScatterPlugin node 'node'.*pillar 10"):
+    with pytest.raises(InferenceServerException, match=r"PPScatterPlugin node 'node'.*pillar 10"):
         server.http.infer(name, replace(case, inputs=[*case.inputs[:2], np.int32([11])]).feed())
     assert_close(server.http.infer(name, case.feed()), case.expected())

@@ -50,7 +50,11 @@ def one_node(
     **attributes: Any,
 ) -> onnx.ModelProto:
     """A node named "node". `inputs` are examples, in the node's order; `outputs` give a type and a rank."""
-    node = helper.make_node(op, list(inputs), list(outputs), name="node", domain=domain, **attributes)
+    node = helper.make_node(op, list(inputs), list(outputs), name="node", domain=domain)
+    # Apart, because an attribute may be called "name".
+    node.attribute.extend(
+        helper.make_attribute(*own) for own in sorted(attributes.items()) if own[1] is not None
+    )
     fed = [
         value(name, array.shape if fixed_shapes else [None] * array.ndim, array.dtype)
         for name, array in feed(inputs, constants).items()
