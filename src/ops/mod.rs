@@ -31,9 +31,11 @@ cfg_if::cfg_if! {
         mod deform_conv;
         mod grid_sample;
         mod indexing;
+        mod inverse;
         mod nms;
         mod normalize;
         pub mod parameters;
+        mod pooling;
         mod resample;
         mod resizing;
         mod roi_align;
@@ -41,6 +43,7 @@ cfg_if::cfg_if! {
         mod slices;
         mod tails;
         mod weight;
+        mod scatter;
 
         mod registry;
         pub use registry::{find, private_registry, registry};

@@ -18,6 +18,7 @@ mod maps;
 mod nms;
 mod normalize;
 mod own_op;
+mod plugins;
 mod reference_pages;
 mod resample;
 mod roi_align;

@@ -3,6 +3,8 @@
 mod activations;
 mod adoptions;
 mod attention;
+mod aten;
+mod centernet;
 mod channels_last;
 mod claim;
 mod convolutions;
@@ -25,6 +27,8 @@ mod widening;
 
 use std::cell::OnceCell;
 
+pub use aten::translates as has_aten_operator;
+pub use centernet::has_joined_offsets;
 pub use claim::refuse_foreign_forms;
 pub use report::{Declined, Report, Rewrite};
 pub use stand_ins::lower_opset;
@@ -59,11 +63,13 @@ const RESIZE: &str = "a linear Resize runs on our kernel, with the activation af
 #[rustfmt::skip]
 const PASSES: &[(Stage, &[Target], Pass, &str)] = &[
     (Repair, ALL, detr_head::repair, "a DETR head takes each picture's boxes from its own queries"),
+    (Claim, ALL, aten::translate, "an ATen node becomes the op that it names"),
     (Claim, ALL, claim::claim, "a custom op moves to our domain"),
     (Widen, &[Cpu], widening::widen, "an f16 model computes in f32"),
     (Widen, &[Cpu], widening::skip_idle_casts, ""),
     (Speed, ORT, traced_attention::fuse, "traced deformable attention runs as one op"),
     (Speed, ORT, roi_levels::fuse, "a RoIAlign for each level runs as one op"),
+    (Speed, ORT, centernet::adopt, "CenterNet's DCNv2 takes the usual form"),
     (Speed, ORT, adoptions::deform_conv, "DeformConv runs on our kernel"),
     (Speed, ORT, adoptions::grid_sample, "GridSample runs on our kernel"),
     (Speed, ORT, adoptions::roi_align, "RoiAlign runs on our kernel"),

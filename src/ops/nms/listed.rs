@@ -4,7 +4,7 @@ use bytemuck::{Pod, Zeroable};
 use fearless_simd::dispatch;
 
 use super::greedy::{Kept, Lists, Pick, suppress};
-use super::overlap::{Kind, Overlap, Rotated, Upright, coordinates, corners_around};
+use super::overlap::{Kind, Overlap, Upright, coordinates, corners_around};
 use super::ranking::{Ranking, Scores, any_reaches, score_of};
 use super::{BOXES, Rules, SCORES, Threshold, cuda, examples};
 use crate::cpu::Cpu;
@@ -65,9 +65,9 @@ fn class_major<Device>(call: &Call<Device>, width: usize) -> Result<[usize; 3]> 
     Ok([if boxes == 0 { 0 } else { images }, classes, boxes])
 }
 
-/// Checks the work on lists of `count` scores, of which up to `keep` that pass `threshold` may be kept, and returns
-/// the most that one list keeps. `candidates` goes from the number that pass to the number of boxes compared
-/// with those kept.
+/// Checks the work on lists of `count` scores, of which up to `keep` that pass `threshold` may be kept, and
+/// returns the most that one list keeps. `candidates` goes from the number that pass to the number of boxes
+/// compared with those kept.
 fn most_kept(
     call: &Call<Cpu>,
     scores: &[f32],
@@ -146,10 +146,7 @@ impl Op for Listing {
             if !any_reaches(cpu, scores.values, self.rules.score) {
                 return Ok(0);
             }
-            match self.kind {
-                Kind::Upright(overlap) => suppress(cpu, overlap, &self.rules, scores, locate, picks),
-                Kind::Rotated => suppress(cpu, Rotated, &self.rules, scores, locate, picks),
-            }
+            self.kind.suppress(cpu, &self.rules, scores, locate, picks)
         })?;
         write_rows(call, &picks, classes, |pick| [pick.index])
     }

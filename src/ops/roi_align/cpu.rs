@@ -214,8 +214,10 @@ impl Pooling<'_> {
             let output = unsafe { self.output.part(start..start + channels.len() * self.bins) };
             // Backwards, so that what the last vector spills into the next channel is overwritten.
             for first_bin in (0..self.bins).step_by(lanes).rev() {
-                let pooled = [S::f32s::splat(simd, empty_bin(self.op.takes_max)); MAX_LANES];
-                let mut bins = NarrowBins { pixels, pooled, takes_max: self.op.takes_max };
+                let &RoiAlign { takes_max, compares_corners, .. } = self.op;
+                let has_no_samples = compares_corners && roi.region.samples.contains(&0.0);
+                let pooled = [S::f32s::splat(simd, empty_bin(takes_max && !has_no_samples)); MAX_LANES];
+                let mut bins = NarrowBins { pixels, pooled, takes_max, compares_corners };
                 self.pool_bins(simd, roi, first_bin, window, &mut bins);
                 let (square, scale) = (transpose::<S>(bins.pooled), self.scale(roi));
                 for channel in 0..lanes {

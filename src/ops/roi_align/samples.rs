@@ -58,11 +58,20 @@ pub struct NarrowBins<'a, S: Simd> {
     pub pixels: Pixels<'a, S, 1>,
     pub pooled: Square<S>,
     pub takes_max: bool,
+    pub compares_corners: bool,
 }
 
 impl<S: Simd> Bins<S> for NarrowBins<'_, S> {
     #[inline(always)]
     fn add(&mut self, simd: S, corners: &[Tap; 4], lane: usize, bin: usize) {
+        if self.compares_corners {
+            for corner in corners {
+                let mut term = [S::f32s::splat(simd, 0.0)];
+                self.pixels.add(corner.pixels[lane], corner.weights[lane], &mut term);
+                self.pooled[bin] = joined::<S>(self.pooled[bin], term[0], true);
+            }
+            return;
+        }
         let mut sample = [S::f32s::splat(simd, 0.0)];
         for corner in corners {
             self.pixels.add(corner.pixels[lane], corner.weights[lane], &mut sample);

@@ -4,4 +4,5 @@ pub mod batches;
 pub mod boxes;
 pub mod cases;
 pub mod layers;
+pub mod recorded;
 pub mod sampling;
