@@ -12,7 +12,11 @@ pub mod error;
 pub mod graph;
 pub mod memory;
 pub mod ops;
+#[cfg(feature = "server")]
+pub mod pipeline;
 pub mod runtime;
+#[cfg(feature = "server")]
+pub mod settings;
 pub mod tensor;
 #[cfg(feature = "server")]
 pub mod tickets;

@@ -5,9 +5,9 @@ use std::sync::Arc;
 use tracing::warn;
 
 use super::config::{Accelerator, Config};
-use super::settings::Settings;
 use crate::cuda::Stream;
 use crate::runtime::{Gpu, ProviderOptions, STANDARD_DEFORM_CONV};
+use crate::settings::Settings;
 use crate::{Result, bail, ensure};
 
 // TensorRT's keys are ORT's, except that a few lack the `trt_` in front.

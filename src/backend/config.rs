@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 
 use serde::{Deserialize, Deserializer};
 
+use crate::settings::Settings;
 use crate::{Error, Result};
 
 #[derive(Debug, Default, Deserialize)]
@@ -33,6 +34,10 @@ impl Config {
     pub fn parse(json: &serde_json::Value) -> Result<Self> {
         Self::deserialize(json)
             .map_err(|error| Error::invalid(format!("cannot read the configuration: {error}")))
+    }
+
+    pub fn settings(&self) -> Settings<'_> {
+        Settings::new("parameter", self.parameters.iter().map(|(key, value)| (key, &value.string_value)))
     }
 
     pub fn is_batched(&self) -> bool {

@@ -1,6 +1,6 @@
 //! The path of a batch: which requests share a run, and how each is answered.
 
-use super::instance::InstanceState;
+use super::instance::TensorServer;
 use super::job::Job;
 use super::run::InFlight;
 use super::watch::cancelled;
@@ -12,12 +12,10 @@ use crate::{Error, Result};
 /// After so many stacked runs in a row have failed whose requests all succeeded alone, an instance tries no more.
 const MOST_FUTILE_RUNS: u32 = 3;
 
-impl InstanceState {
+impl TensorServer {
     pub fn execute(&mut self, instance: Instance, requests: Vec<Request>) {
         let mut started = now();
         self.runner.copier().recover();
-        let Some(requests) = self.warm_up_requests.filter(requests) else { return };
-        let share = requests.first().and_then(|request| request.share_model().ok());
         let mut batches: Vec<Vec<Job>> = Vec::new();
         for request in requests {
             let mut job = Job::new(request, &self.contract, &self.host_policy);
@@ -38,9 +36,6 @@ impl InstanceState {
                 batch = batch.into_iter().filter_map(|job| self.admit(job, started)).collect();
             }
             self.answer(instance, batch, started);
-        }
-        if let Some(share) = share {
-            self.keeper.keep(instance, share);
         }
     }
 

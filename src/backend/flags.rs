@@ -6,9 +6,9 @@ use std::path::{Path, PathBuf};
 
 use serde::Deserialize;
 
-use super::settings::Settings;
 use crate::memory::host;
 use crate::runtime::Pools;
+use crate::settings::Settings;
 use crate::{Error, Result};
 
 const LIBRARY_NAMES: [&str; 2] = ["libonnxruntime.so", "libonnxruntime.so.1"];

@@ -129,7 +129,7 @@ impl<R> Job<R> {
 }
 
 /// Triton's own check wraps around for a huge shape, and does not cover states.
-fn check_bytes(Input { shape, pieces }: &Input, dtype: DType) -> Result<()> {
+pub fn check_bytes(Input { shape, pieces }: &Input, dtype: DType) -> Result<()> {
     let (count, len) = (element_count(shape)?, pieces.iter().map(|piece| piece.len).sum::<usize>());
     let needed = count * dtype.size();
     let fits = if dtype == DType::String { count <= len / 4 } else { len == needed };

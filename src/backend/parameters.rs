@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use super::config::Config;
-use super::settings::Settings;
 use crate::runtime::{Optimization, ProviderOptions, SHRINKAGE, SessionOptions};
+use crate::settings::Settings;
 use crate::workarounds::ort::CONV_SEARCH;
 use crate::{Result, ensure};
 
@@ -25,9 +25,7 @@ pub struct Parameters {
 
 impl Parameters {
     /// `shares_threads` is the server's `enable-global-threadpool` flag.
-    pub fn parse(config: &Config, shares_threads: Option<bool>) -> Result<Self> {
-        let entries = config.parameters.iter().map(|(key, value)| (key, &value.string_value));
-        let mut settings = Settings::new("parameter", entries);
+    pub fn parse(config: &Config, settings: &mut Settings, shares_threads: Option<bool>) -> Result<Self> {
         let mut session = SessionOptions {
             name: config.name.clone(),
             optimization: match config.optimization.graph.level {
@@ -63,8 +61,7 @@ impl Parameters {
         let stacking = settings.flag("stacking")?;
         let seconds = settings.number::<u32>("time_limit_seconds")?.unwrap_or(default_time_limit(config));
         let time_limit = (seconds > 0).then(|| Duration::from_secs(seconds.into()));
-        let cuda = cuda_options(&mut settings)?;
-        settings.warn_of_unknown(&config.name);
+        let cuda = cuda_options(settings)?;
         Ok(Self { session, cuda, batching, stacking, time_limit })
     }
 }

@@ -6,7 +6,7 @@ use tracing::debug;
 
 use super::contract::Contract;
 use super::gather::gather;
-use super::instance::InstanceState;
+use super::instance::TensorServer;
 use super::job::Job;
 use super::row_by_row::{self, Joined};
 use super::scatter::Scatter;
@@ -39,7 +39,7 @@ fn scatters<'a>(contract: &'a Contract, jobs: &[Job], preferred: Place) -> Vec<S
         .collect()
 }
 
-impl InstanceState {
+impl TensorServer {
     /// On a GPU, it leaves the outputs' copies queued.
     ///
     /// # Safety

@@ -2,14 +2,16 @@
 //!
 //! See [`WarmUpRequests`](crate::workarounds::triton::WarmUpRequests) for why that is not left to Triton.
 
+use std::collections::BTreeMap;
 use std::ffi::CStr;
 use std::io::Read;
 use std::path::Path;
 
 use super::config::{Config, Port, Sample, SampleInput};
 use super::gather::gather;
-use super::instance::InstanceState;
+use super::instance::TensorServer;
 use super::job::Job;
+use super::model::ModelState;
 use super::scatter::Scatter;
 use crate::memory::{Place, Region, host};
 use crate::tensor::{DType, element_count};
@@ -24,26 +26,39 @@ pub fn batch_count(config: &Config) -> u64 {
     config.model_warmup.iter().map(|sample| u64::from(sample.runs())).sum()
 }
 
-impl InstanceState {
-    /// `folder` holds the samples' files.
-    pub fn warm_up(&mut self, config: &Config, folder: &Path) -> Result<()> {
-        config.model_warmup.iter().filter(|sample| sample.runs() > 0).try_for_each(|sample| {
-            let result = self.run_sample(config, sample, folder);
-            result.map_err(|error| error.within(format!("failed to run warmup sample '{}'", sample.name)))
-        })
-    }
+/// The shape and the bytes of one row of each of a sample's inputs, by name.
+pub type Tensors<'a> = BTreeMap<&'a str, (Vec<usize>, Vec<u8>)>;
 
-    fn run_sample(&mut self, config: &Config, sample: &Sample, folder: &Path) -> Result<()> {
+/// Has `run` do each sample, as many times as it asks for.
+pub(super) fn for_each_sample(
+    model: &ModelState,
+    mut run: impl FnMut(&Sample, &Tensors) -> Result<()>,
+) -> Result<()> {
+    let (config, folder) = (&model.config, model.version_folder.with_file_name("warmup"));
+    let mut run_sample = |sample: &Sample| {
         ensure!(sample.batch_size <= MOST_ROWS, "batch_size is over the limit of {MOST_ROWS}");
-        let named = |(name, input): (&String, _)| {
-            tensor(config, name, input, folder).map_err(|error| error.within(format!("input '{name}'")))
-        };
-        let tensors: Vec<_> = sample.inputs.iter().map(named).collect::<Result<_>>()?;
-        let find = |name: &CStr| {
-            let found = sample.inputs.keys().zip(&tensors).find(|(own, _)| own.as_bytes() == name.to_bytes());
-            Ok(found
-                .map(|(_, (shape, bytes))| Input { shape: shape.clone(), pieces: vec![Region::of(bytes)] }))
-        };
+        let mut tensors = Tensors::new();
+        for (name, input) in &sample.inputs {
+            let read = tensor(config, name, input, &folder);
+            tensors.insert(name, read.map_err(|error| error.within(format!("input '{name}'")))?);
+        }
+        run(sample, &tensors)
+    };
+    config.model_warmup.iter().filter(|sample| sample.runs() > 0).try_for_each(|sample| {
+        run_sample(sample)
+            .map_err(|error| error.within(format!("failed to run warmup sample '{}'", sample.name)))
+    })
+}
+
+/// As a request would bring it. It points into `tensors`.
+pub(super) fn find_input(tensors: &Tensors, name: &CStr) -> Option<Input> {
+    let (shape, bytes) = tensors.get(name.to_str().ok()?)?;
+    Some(Input { shape: shape.clone(), pieces: vec![Region::of(bytes)] })
+}
+
+impl TensorServer {
+    pub(super) fn run_sample(&mut self, config: &Config, sample: &Sample, tensors: &Tensors) -> Result<()> {
+        let find = |name: &CStr| Ok(find_input(tensors, name));
         let rows = if config.is_batched() && self.stacks { sample.batch_size } else { 1 };
         // SAFETY: the tensors outlive the jobs.
         let mut jobs: Vec<_> =

@@ -74,6 +74,22 @@ impl Watcher {
         limit: Option<Duration>,
         work: impl FnOnce() -> Result<T>,
     ) -> Result<T> {
+        // SAFETY: as the caller promises.
+        let (result, stop_reason) = unsafe { self.watch_with_reason(stopper, senders, limit, work) };
+        result.map_err(|error| stop_reason.unwrap_or(error))
+    }
+
+    /// As [`watch`](Self::watch), for work that outlasts a failed run. It also returns why runs were stopped.
+    ///
+    /// # Safety
+    /// As for `watch`.
+    pub unsafe fn watch_with_reason<T>(
+        &self,
+        stopper: Stopper,
+        senders: Vec<Sender>,
+        limit: Option<Duration>,
+        work: impl FnOnce() -> Result<T>,
+    ) -> (Result<T>, Option<Error>) {
         let mut state = self.shared.state.lock();
         state.started += 1;
         let key = state.started;
@@ -86,10 +102,10 @@ impl Watcher {
         let Some(Run { stopper, stop_reason: Some(stop_reason), .. }) =
             self.shared.state.lock().runs.remove(&key)
         else {
-            return result;
+            return (result, None);
         };
         stopper.resume();
-        result.map_err(|_| stop_reason)
+        (result, Some(stop_reason))
     }
 }
 

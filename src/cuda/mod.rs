@@ -8,6 +8,8 @@ mod faults;
 mod gpu;
 mod graph;
 mod modules;
+#[cfg(feature = "server")]
+mod picture;
 mod relay;
 mod route;
 mod sampling;
@@ -25,6 +27,8 @@ pub use faults::Fault;
 pub use gpu::{BLOCK, Gpu, Grid};
 pub use graph::{Graph, hold_off_captures};
 pub use modules::{Fatbin, Kernel, has_kernels};
+#[cfg(feature = "server")]
+pub use picture::NormalizePicture;
 pub use relay::Relay;
 pub use route::Waypoint;
 pub use stream::{Buffer, Stream};

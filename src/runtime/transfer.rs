@@ -180,6 +180,14 @@ impl Copier {
         }
     }
 
+    /// Space for `len` bytes in `staging` on `place`. What lay there may be freed.
+    pub(super) fn reserve(&mut self, len: usize, place: Place, staging: &mut Staging) -> Result<Region> {
+        match place {
+            Place::Host => staging.on_host(len),
+            Place::Gpu(device) => staging.on_gpu(&self.stream_for(device)?.stream, len),
+        }
+    }
+
     /// Copies the pieces, end to end, into `staging` on `place`.
     ///
     /// # Safety
@@ -191,10 +199,7 @@ impl Copier {
         staging: &mut Staging,
     ) -> Result<Region> {
         let len = pieces.clone().map(|piece| piece.len).sum();
-        let staged = match place {
-            Place::Host => staging.on_host(len)?,
-            Place::Gpu(device) => staging.on_gpu(&self.stream_for(device)?.stream, len)?,
-        };
+        let staged = self.reserve(len, place, staging)?;
         if let Place::Gpu(device) = place {
             self.is_pending = true;
             // An HTTP body comes in many small pieces, and a call for each would take longer than its copy.

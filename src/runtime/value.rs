@@ -35,6 +35,16 @@ impl Value {
         self.region
     }
 
+    /// The elements of a numeric output that lies in host memory.
+    pub fn host_bytes(&self) -> Option<&[u8]> {
+        let Region { address, len, place } = self.region;
+        // A run may write to a borrowed value.
+        let is_readable = place == Place::Host && !self.is_borrowed && self.dtype != DType::String;
+        // SAFETY: the run has filled the region, which holds still while `self` lives.
+        is_readable
+            .then(|| if len == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(address, len) } })
+    }
+
     /// Whether its memory is the caller's, and so outlasts the value.
     pub(super) fn is_borrowed(&self) -> bool {
         self.is_borrowed

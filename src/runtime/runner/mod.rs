@@ -15,7 +15,7 @@ use super::{Budget, Session, SessionOptions, Value};
 use crate::Result;
 use crate::error::c_text;
 use crate::memory::{Place, Region};
-use crate::tensor::{DType, HostTensor};
+use crate::tensor::{DType, HostTensor, element_count};
 
 /// Where a run puts an output.
 pub enum Destination<'a> {
@@ -25,19 +25,25 @@ pub enum Destination<'a> {
     Into(&'a Value),
 }
 
-/// Ends a runner's run from another thread, before its next node.
-pub struct Stopper(Arc<RunOptions>);
+/// Ends runners' runs from another thread, before their next nodes.
+pub struct Stopper(Vec<Arc<RunOptions>>);
 
 impl Stopper {
     /// Every run fails until [`resume`](Self::resume).
     pub fn stop(&self) {
         // SAFETY: the options are live, and ORT lets this flag change during a run.
-        let _ = unsafe { call!(RunOptionsSetTerminate(self.0.get())) };
+        self.0.iter().for_each(|options| _ = unsafe { call!(RunOptionsSetTerminate(options.get())) });
     }
 
     pub fn resume(&self) {
         // SAFETY: as above.
-        let _ = unsafe { call!(RunOptionsUnsetTerminate(self.0.get())) };
+        self.0.iter().for_each(|options| _ = unsafe { call!(RunOptionsUnsetTerminate(options.get())) });
+    }
+}
+
+impl FromIterator<Self> for Stopper {
+    fn from_iter<I: IntoIterator<Item = Self>>(stoppers: I) -> Self {
+        Self(stoppers.into_iter().flat_map(|stopper| stopper.0).collect())
     }
 }
 
@@ -77,7 +83,7 @@ impl Runner {
     }
 
     pub fn stopper(&self) -> Stopper {
-        Stopper(self.options.clone())
+        Stopper(vec![self.options.clone()])
     }
 
     /// Its copies are in order with the runs.
@@ -131,6 +137,17 @@ impl Runner {
             let region = self.copier.stage([Region::of(tensor.bytes())].into_iter(), place, staging)?;
             self.borrow(tensor.dtype(), tensor.shape().to_vec(), region)
         }
+    }
+
+    /// As [`input`](Self::input), for a tensor that the caller goes on to fill.
+    ///
+    /// # Safety
+    /// The slot is used as for [`input`](Self::input), and the value is filled before anything reads it.
+    pub unsafe fn blank_input(&mut self, slot: usize, dtype: DType, shape: Vec<usize>) -> Result<Value> {
+        let (place, staging) = (self.place(), slot_of(&mut self.staging, slot));
+        let region = self.copier.reserve(element_count(&shape)? * dtype.size(), place, staging)?;
+        // SAFETY: as the caller promises.
+        unsafe { self.borrow(dtype, shape, region) }
     }
 
     /// The pieces, end to end, once they have arrived on the host.

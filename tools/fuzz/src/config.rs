@@ -34,7 +34,7 @@ fn run(u: &mut Unstructured) -> Result<()> {
         damage(u, &mut json)?;
     }
     let Ok(mut config) = Config::parse(&json) else { return Ok(()) };
-    let _ = Parameters::parse(&config, u.arbitrary()?);
+    let _ = Parameters::parse(&config, &mut config.settings(), u.arbitrary()?);
     for (name, input) in config.model_warmup.iter().flat_map(|sample| &sample.inputs) {
         let _ = warm_up::tensor(&config, name, input, Path::new("absent"));
     }
