@@ -90,7 +90,7 @@ impl ModelState {
             // ORT works out a type that the file leaves out.
             signature = self.cpu_session(0)?.signature.clone();
         }
-        let rows = Rows::follow(&file.with_small_tensors()?);
+        let rows = Rows::of(&file)?;
         auto_complete::complete(
             json,
             &self.config,

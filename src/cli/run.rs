@@ -3,23 +3,30 @@
 use std::path::PathBuf;
 use std::process::ExitCode;
 
-use rustops::Result;
 use rustops::graph::{OnnxFile, Signature};
 use rustops::tensor::HostTensor;
+use rustops::{Result, bail};
 use serde::Serialize;
 
 use super::engine::{Engine, EngineChoice, Outputs, infer};
 use super::inputs::InputChoice;
 use super::layers::Layers;
 use super::output::{Format, Report, progress, table};
+use super::pipeline::{self, PipelineChoice};
 use super::profile::{self, Profile};
 use super::tensors::{self, Role, Sink, Tensors};
 
 /// Runs a model once, and shows, saves or profiles the result.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// An ONNX file, or a folder that holds model.onnx
+    /// An ONNX file, a folder that holds model.onnx, or a folder of mmdeploy's with pipeline.json
     model: PathBuf,
+    /// The pictures to run a pipeline on
+    #[arg(conflicts_with_all = ["save", "all_layers", "profile", "inputs", "shapes", "seed"])]
+    pictures: Vec<PathBuf>,
+    /// Draw what a pipeline finds onto a copy of the picture
+    #[arg(long, value_name = "OUT.png", requires = "pictures")]
+    draw: Option<PathBuf>,
     /// Save the outputs as a .npz file, a .npy file, or a test-data folder
     #[arg(long, value_name = "OUT")]
     save: Option<PathBuf>,
@@ -38,6 +45,8 @@ pub struct Arguments {
     inputs: InputChoice,
     #[command(flatten)]
     engine: EngineChoice,
+    #[command(flatten)]
+    pipeline: PipelineChoice,
 }
 
 #[derive(Default, Serialize)]
@@ -58,6 +67,15 @@ struct Summary {
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
+    if !arguments.pictures.is_empty() {
+        let pipeline = arguments.pipeline.read(&arguments.model)?;
+        let engine = arguments.engine.start(arguments.engine.device)?;
+        let results = pipeline::run(pipeline, &engine, &arguments.pictures, arguments.draw.as_deref())?;
+        return arguments.format.show(&results);
+    }
+    if let Some(pipeline) = arguments.pipeline.find(&arguments.model)? {
+        bail!("name a picture for the pipeline, or run {} for tensors", pipeline.stages[0].network.display());
+    }
     let file = OnnxFile::read(&arguments.model)?;
     let signature = Signature::of(&file.model);
     let inputs = arguments.inputs.complete(&signature, arguments.inputs.read(&signature)?)?;

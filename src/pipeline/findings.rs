@@ -44,6 +44,12 @@ impl Findings {
         self.scores.len().max(self.texts.len()).max(self.keypoints.len())
     }
 
+    /// Those of the label map, row by row.
+    pub fn pixel_labels(&self) -> impl Iterator<Item = i32> {
+        let labels = self.label_map.iter().flat_map(|map| map.bytes().chunks_exact(map.dtype().size()));
+        labels.map(|label| label.try_into().map_or(label[0].into(), i32::from_ne_bytes))
+    }
+
     /// Adds what was read in one of the picture's crops.
     pub(super) fn add_crop(&mut self, crop: Self) {
         self.texts.extend(crop.texts);

@@ -88,7 +88,10 @@ impl Stage {
             let task = tasks::read(&component, source, settings);
             let task = task.map_err(|error| error.within(format!("component '{component}'")))?;
             let names = transforms.iter().filter_map(|step| step["type"].as_str().map(str::to_owned));
+            let files = ["pipeline.json", "deploy.json", "detail.json"].map(|name| folder.join(name));
+            let files = files.into_iter().chain([dictionary_file(folder, params)?]);
             Ok(Self {
+                files: files.filter(|file| file.is_file()).collect(),
                 folder: folder.to_owned(),
                 network: network_file(folder, &deploy, &detail),
                 steps: names.chain([component]).collect(),
@@ -124,11 +127,16 @@ pub(super) fn read_text(path: &Path) -> Result<String> {
 }
 
 fn read_json(path: &Path) -> Result<Json> {
+    let text = read_text(path)?;
     // Python writes these for numbers that JSON lacks, as in a head's `regress_ranges`.
-    let text = read_text(path)?
-        .replace(" -Infinity", " -1e308")
-        .replace(" Infinity", " 1e308")
-        .replace(" NaN", " null");
-    serde_json::from_str(&text)
-        .map_err(|error| Error::invalid(format!("{} is not JSON: {error}", path.display())))
+    let mended =
+        || text.replace(" -Infinity", " -1e308").replace(" Infinity", " 1e308").replace(" NaN", " null");
+    let json = serde_json::from_str(&text).or_else(|_| serde_json::from_str(&mended()));
+    json.map_err(|error| Error::invalid(format!("{} is not JSON: {error}", path.display())))
+}
+
+/// A recogniser's dictionary lies in its folder, wherever it came from.
+pub(super) fn dictionary_file(folder: &Path, params: Params) -> Result<PathBuf> {
+    let name = params.or("dict_file", "dict_file.txt".to_owned())?;
+    Ok(folder.join(Path::new(&name).file_name().unwrap_or_default()))
 }

@@ -39,6 +39,8 @@ pub struct Pipeline {
 /// One folder of mmdeploy's: a network, with what comes before and after it.
 pub struct Stage {
     pub folder: PathBuf,
+    /// Those in the folder that describe the stage.
+    pub files: Vec<PathBuf>,
     /// The ONNX file.
     pub network: PathBuf,
     /// The names of the steps, and then of the decoder.

@@ -6,10 +6,10 @@ use ort::value::ValueType;
 use tracing::{info, warn};
 
 use super::missing_ops::OpUse;
-use super::prepared::Prepared;
+use super::prepared::Loadable;
 use super::{Runtime, SessionOptions, runner};
 use crate::cuda::hold_off_captures;
-use crate::graph::{self, Extent, OnnxFile, Rows, Signature};
+use crate::graph::{Extent, OnnxFile, Rows, Signature};
 use crate::memory::host;
 use crate::tensor::DType;
 use crate::workarounds::ort::{LoadingTurn, messages, search_briefly};
@@ -46,8 +46,8 @@ impl Session {
 
         options.op_libraries = open_op_libraries(runtime, &file, &options)?;
         let mut signature = Signature::of(&file.model);
-        let (model, rows) = Prepared::new(runtime, file, &mut options, uses_tensorrt)?;
-        let has_static_shapes = graph::has_static_output_shapes(&model.file.model);
+        let model = Loadable::new(runtime, file, &mut options)?;
+        let has_static_shapes = model.has_static_shapes;
         // Otherwise each run would reserve the first run's sizes, and then take its own as well.
         options.memory_pattern.get_or_insert(has_static_shapes);
         if let Some(gpu) = options.gpu.as_mut().filter(|_| !has_static_shapes) {
@@ -55,7 +55,7 @@ impl Session {
         }
         let mut obstacle = options
             .cuda_graphs
-            .then(|| runner::obstacle(runtime, &model.file.model, &signature, &options))
+            .then(|| runner::obstacle(runtime, &signature, &options).or(model.replay_obstacle.clone()))
             .flatten();
         options.cuda_graphs &= obstacle.is_none();
         let mut inner = model.commit(runtime, &options);
@@ -74,6 +74,7 @@ impl Session {
         obstacle.inspect(|reason| runner::log_refusal(&options, reason));
         turn.note_success();
 
+        let rows = model.rows.clone();
         drop(model);
         add_inferred_types(&mut signature, &inner);
         // Loading has freed several copies of the weights.

@@ -7,10 +7,10 @@
 //!
 //! | Fault | Versions | Where |
 //! |---|---|---|
-//! | Some values crash standard ops | By op and release | `graph::guards` |
-//! | Malformed tensors and attributes crash loading | Every ORT, and most in 1.19 | `graph::validate` |
-//! | Each level of nested graphs doubles the time to load | ORT 1.19 | `graph::limits` |
-//! | Two libraries cannot register one domain | Every ORT | `graph::claim` |
+//! | Some values crash standard ops | By op and release | `graph::passes::guards` |
+//! | Malformed tensors and attributes crash loading | Every ORT, and most in 1.19 | `graph::format::validate` |
+//! | Each level of nested graphs doubles the time to load | ORT 1.19 | `graph::format::limits` |
+//! | Two libraries cannot register one domain | Every ORT | `graph::passes::claim` |
 //! | Equal names are taken for equal sizes | Every ORT, and TensorRT | `graph::tensorrt` |
 //! | The shape hook shows an unknown rank as 0, and hides optional outputs | Every ORT | `runtime::adapter` |
 //! | `enable_cuda_graph` refuses or corrupts common models | Every ORT | `runtime::runner::replay` |

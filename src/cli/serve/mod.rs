@@ -18,6 +18,7 @@ use rustops::Result;
 use rustops::memory::host;
 
 use super::installation::RuntimeChoice;
+use super::pipeline::PipelineChoice;
 use flags::Flags;
 use folders::cannot;
 use scratch::Scratch;
@@ -29,7 +30,7 @@ const POOLED_MESSAGE: usize = 64 << 20;
 /// Starts Triton with the rustops backend: HTTP on port 8000, gRPC on 8001, metrics on 8002.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A model repository, one model's folder in it, an ONNX file, or a folder that holds model.onnx
+    /// A model repository, one model's folder in it, an ONNX file, or a folder that holds model.onnx or mmdeploy's pipeline.json
     #[arg(value_name = "MODEL_OR_REPOSITORY")]
     source: PathBuf,
     /// The name to serve an ONNX file under [default: the file's, or its folder's for model.onnx and end2end.onnx]
@@ -49,6 +50,8 @@ pub struct Arguments {
     /// Passed to tritonserver, such as --http-port=9000. Put them last
     #[arg(value_name = "TRITON_FLAGS", trailing_var_arg = true, allow_hyphen_values = true)]
     flags: Vec<OsString>,
+    #[command(flatten)]
+    pipeline: PipelineChoice,
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {

@@ -30,7 +30,7 @@ pub fn mean_inside(map: &[f32], width: usize, polygon: &[Pixel]) -> f32 {
 }
 
 /// Bresenham's, drawn from the left as OpenCV does, which decides its ties.
-fn line(from: Pixel, to: Pixel) -> impl Iterator<Item = Pixel> {
+pub fn line(from: Pixel, to: Pixel) -> impl Iterator<Item = Pixel> {
     let (from, to) = if from[0] <= to[0] { (from, to) } else { (to, from) };
     let delta = [0, 1].map(|axis| i64::from(to[axis] - from[axis]));
     let length = delta[0].max(delta[1].abs()).max(1);

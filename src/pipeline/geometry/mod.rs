@@ -7,7 +7,7 @@ mod rectangle;
 mod simplify;
 
 pub use borders::borders;
-pub use fill::mean_inside;
+pub use fill::{line, mean_inside};
 pub use offset::grow;
 pub use rectangle::{Rectangle, clockwise};
 pub use simplify::simplify;
@@ -17,7 +17,7 @@ pub type Quad = [Point; 4];
 pub type Pixel = [i32; 2];
 
 /// Each corner of a closed outline, with the next.
-fn edges<T: Copy>(outline: &[T]) -> impl Iterator<Item = (T, T)> {
+pub fn edges<T: Copy>(outline: &[T]) -> impl Iterator<Item = (T, T)> {
     outline.iter().copied().zip(outline.iter().copied().cycle().skip(1))
 }
 

@@ -6,7 +6,7 @@ mod plan;
 mod steps;
 
 pub use normalize::Normalization;
-pub use plan::{Crop, Mapping, Plan};
+pub use plan::{Crop, Plan};
 
 use serde_json::Value as Json;
 

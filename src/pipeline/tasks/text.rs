@@ -1,9 +1,7 @@
 //! Text recognition, by CTC or by attention.
 
-use std::path::Path;
-
 use super::{Output, Source, Task, View, peak};
-use crate::pipeline::folder::read_text;
+use crate::pipeline::folder::{dictionary_file, read_text};
 use crate::pipeline::{Argument, Field, Findings};
 use crate::{Result, ensure};
 
@@ -17,8 +15,7 @@ pub struct Recognizer {
 
 impl Recognizer {
     pub fn read(Source { folder, params, .. }: Source, is_ctc: bool) -> Result<Self> {
-        let name = params.or("dict_file", "dict_file.txt".to_owned())?;
-        let text = read_text(&folder.join(Path::new(&name).file_name().unwrap_or_default()))?;
+        let text = read_text(&dictionary_file(folder, params)?)?;
         let lines = text.split('\n').map(|line| line.trim_end_matches('\r')).filter(|line| !line.is_empty());
         // Each symbol, with the roles by which `ignore_chars` may name it.
         let mut symbols: Vec<(String, &[&str])> = lines.map(|line| (line.to_owned(), &[][..])).collect();

@@ -6,12 +6,11 @@ use std::ffi::{OsStr, OsString};
 use std::path::{self, Path, PathBuf};
 use std::process::Command;
 
-use rustops::graph::OnnxFile;
 use rustops::{Result, ensure};
 
 use super::folders::{cannot, entries, link_into};
 use super::{Arguments, Flags, Scratch};
-use crate::cli::init;
+use crate::cli::init::{ModelFolder, write_model_folder};
 pub use view::View;
 use view::is_clutter;
 
@@ -69,16 +68,20 @@ fn of_source(arguments: &Arguments, scratch: &mut Scratch) -> Result<PathBuf> {
     let source = &arguments.source;
     // Triton itself reads s3://, gs:// and as://.
     let is_remote = source.to_string_lossy().contains("://");
-    if !is_remote && (!source.is_dir() || source.join("model.onnx").is_file()) {
-        let file = OnnxFile::read(source)?;
-        let name = arguments.name.clone().unwrap_or_else(|| init::default_name(&file));
-        let models = scratch.folder("models")?;
-        init::write_model_folder(&file, &models, &name, &arguments.op_libraries)?;
+    let is_model =
+        !source.is_dir() || ["model.onnx", "pipeline.json"].iter().any(|name| source.join(name).is_file());
+    if !is_remote && is_model {
+        let (model, models) = (ModelFolder::read(source, &arguments.pipeline)?, scratch.folder("models")?);
+        write_model_folder(model, &models, arguments.name.clone(), &arguments.op_libraries)?;
         return Ok(models);
     }
     ensure!(
         arguments.name.is_none() && arguments.op_libraries.is_empty(),
         "--name and --op-library are for an ONNX file. In a repository, each model's folder and config say both"
+    );
+    ensure!(
+        !arguments.pipeline.is_given(),
+        "--then and --set are for a folder with pipeline.json. In a repository, each model's folder and config say both"
     );
     if is_remote {
         return Ok(source.clone());
