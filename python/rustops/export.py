@@ -1,6 +1,6 @@
 """Turns an OpenMMLab config and checkpoint into a folder that `rustops serve` takes pictures for.
 
-Run it where the model's codebase and mmdeploy 1.3 are installed. It needs nothing else of rustops, and no GPU.
+Run it where the model's codebase and mmdeploy 1.3 are installed. It needs no GPU, and no other file.
 """
 
 from __future__ import annotations

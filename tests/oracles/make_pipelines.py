@@ -1,7 +1,7 @@
-"""Writes pipelines.npz: small pipelines, with what OpenMMLab's Python makes of a picture and of made-up outputs.
+"""Writes pipelines.npz: small pipelines, with what OpenMMLab's Python makes of pictures and made-up outputs.
 
-Run it in an export environment, as `PYTHONPATH=tools python tests/oracles/make_pipelines.py`. With `--exports`, it
-records real exports and their networks' outputs instead, for the same tests to read from RUSTOPS_PIPELINE_CASES.
+Run it in an export environment, as `PYTHONPATH=tools python tests/oracles/make_pipelines.py`.
+With `--exports` it records real ones instead, for the same tests to read from RUSTOPS_PIPELINE_CASES.
 """
 
 import argparse
@@ -17,7 +17,6 @@ from mmengine import Config
 
 from harness import paths, pipelines
 from harness.pipelines import LOAD, PASS_THROUGH, Case, Stage, encoded, scenery
-
 
 MEAN, STD = [123.675, 116.28, 103.53], [58.395, 57.12, 57.375]
 WIDE, TALL, TINY = (101, 67), (53, 89), (23, 14)
@@ -123,7 +122,7 @@ def smooth(*shape, coarseness=5):
         cv2.resize(own, shape[:-3:-1], interpolation=cv2.INTER_CUBIC)
         for own in coarse.reshape(-1, *coarse.shape[-2:])
     ]
-    return floats(np.reshape(planes, shape))
+    return floats(np.round(np.reshape(planes, shape) * 16) / 16)
 
 
 def probabilities(logits):
@@ -139,9 +138,9 @@ def boxes(tensor, masks=None):
     return outputs | ({"masks": probabilities(3 * smooth(6, *masks) + 1)} if masks else {})
 
 
-def words(tensor, shrink=1):
+def words(tensor):
     """For each pixel, how deep it lies in a word: below 0 outside. Some words touch, and one is a ring."""
-    height, width = (side // shrink for side in tensor.shape[1:])
+    height, width = tensor.shape[1:]
     canvas = np.zeros((height, width), np.uint8)
     for x, y in np.mgrid[0.1:1:0.27, 0.1:1:0.3].reshape(2, -1).T:
         rectangle = (
@@ -151,7 +150,7 @@ def words(tensor, shrink=1):
         )
         cv2.fillPoly(canvas, [cv2.boxPoints(rectangle).astype(np.int32)], 1)
     cv2.circle(canvas, (width - 12, height - 12), 9, 1, 3)
-    return cv2.distanceTransform(canvas, cv2.DIST_L2, 3) - 0.5 + 0.2 * smooth(height, width)
+    return cv2.distanceTransform(canvas, cv2.DIST_L1, 3) - 0.55 + 0.2 * smooth(height, width)
 
 
 def peaks(count, width, height, spread):
@@ -204,7 +203,7 @@ def tasks():
         return np.concatenate([kernels(tensor)[:2], 1.5 * smooth(4, *tensor.shape[1:], coarseness=12)])
 
     for form in ("quad", "poly"):
-        params, page = {"text_repr_type": form}, {"size": (161, 119), "target": (120, 90)}
+        params, page = {"text_repr_type": form}, {"size": (161, 119), "target": (120, 90), "grey": True}
         yield (
             f"db_{form}",
             resized(**page, task=("DBHead", params), **giving(lambda own: probabilities(3 * words(own)))),
@@ -271,7 +270,7 @@ def tasks():
 
 
 def real(folder, picture):
-    """An export, against the config that it came from, with the parameters that put back what the exporter lost."""
+    """An export against its config, with the parameters that put back what the exporter lost."""
     before, _, after = json.loads((folder / "pipeline.json").read_text())["pipeline"]["tasks"]
     detail, dictionary = json.loads((folder / "detail.json").read_text()), folder / "dict_file.txt"
     text = dictionary.read_text() if dictionary.exists() else ""
@@ -301,6 +300,7 @@ def real(folder, picture):
 
     def outputs(tensor):
         options = onnxruntime.SessionOptions()
+        options.intra_op_num_threads = 1
         options.register_custom_ops_library(
             str(Path(mmdeploy.__file__).parent / "lib/libmmdeploy_onnxruntime_ops.so")
         )

@@ -1,4 +1,4 @@
-"""Pre- and post-processing by OpenMMLab's own Python, for make_pipelines.py. It runs in an export environment."""
+"""Pre- and post-processing by OpenMMLab's own Python, for make_pipelines.py."""
 
 import importlib
 import math

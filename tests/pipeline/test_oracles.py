@@ -59,7 +59,7 @@ def test_the_findings_are_pythons(serve, case):
         if name in ("labels", "texts"):
             assert found.tolist() == wanted.tolist()
         elif name in ("scores", "text_scores"):
-            np.testing.assert_allclose(found, wanted, atol=1e-3 if case.stage.component == "DBHead" else 1e-5)
+            np.testing.assert_allclose(found, wanted, atol=1e-5)
         elif name in ("boxes", "keypoints"):
             # An angle or a score comes last.
             np.testing.assert_allclose(found, wanted, atol=0.05)

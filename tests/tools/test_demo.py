@@ -1,3 +1,5 @@
+import json
+import shutil
 import subprocess
 import sys
 
@@ -6,18 +8,20 @@ import onnx
 import pytest
 from PIL import Image
 
-from demo import MODEL, MODEL_FILE
-from demo.boxes import Box, core_map, words_in
+from demo import MODEL_FILE, PIPELINE, REPOSITORY
+from demo.boxes import Box, core_map
 from demo.detect import detect
 from demo.evaluate import UNSEEN_SEEDS, count_matches, overlap, score
 from demo.pages import random_page
 from demo.poster import poster
 from harness import paths
+from harness.pipelines import Stage, answering, encoded, request
 
 
 @pytest.fixture(scope="module")
 def client(server):
-    server.load(MODEL, MODEL_FILE)
+    shutil.copytree(REPOSITORY / PIPELINE, server.repository / PIPELINE)
+    server.load(PIPELINE, None)
     return server.http
 
 
@@ -32,14 +36,25 @@ def test_the_model_is_small_and_deformable():
 
 
 def test_overlap_is_intersection_over_union():
-    assert overlap(Box(0, 0, 200, 100, 0), Box(100, 0, 200, 100, 0)) == pytest.approx(1 / 3, abs=0.01)
-    assert overlap(Box(0, 0, 300, 100, 0), Box(0, 0, 300, 100, np.pi / 2)) == pytest.approx(1 / 5, abs=0.01)
+    assert overlap(Box(0, 0, 200, 100, 0), Box(100, 0, 200, 100, 0).corners()) == pytest.approx(
+        1 / 3, abs=0.01
+    )
+    assert overlap(Box(0, 0, 300, 100, 0), Box(0, 0, 300, 100, np.pi / 2).corners()) == pytest.approx(
+        1 / 5, abs=0.01
+    )
 
 
 @pytest.mark.parametrize("angle", [0, 0.3, -0.5])
-def test_a_word_is_recovered_from_its_core(angle):
+def test_a_word_is_recovered_from_its_core(server, name, angle):
     word = Box(120, 90, 150, 40, angle)
-    (found,) = words_in(core_map([word], (240, 180)) / 255)
+    params = json.loads((REPOSITORY / PIPELINE / "1/pipeline.json").read_text())["pipeline"]["tasks"][2][
+        "params"
+    ]
+    network = answering({"output": np.float32(core_map([word], (240, 180)) / 255)})
+    Stage(component="DBHead", params=params).write(server.repository / name / "1", network)
+    (found,) = server.http.infer(server.load(name, None), request(encoded(Image.new("L", (240, 180)))))[
+        "quads"
+    ][0]
     assert overlap(word, found) > 0.85
 
 
@@ -49,7 +64,7 @@ def test_words_are_found_on_unseen_pages(client):
 
 def test_a_large_picture_gets_boxes_in_its_own_pixels(client):
     page = poster()
-    found = detect(client, page.image.resize((page.image.width * 3, page.image.height * 3)))
+    found = detect(client, encoded(page.image.resize((page.image.width * 3, page.image.height * 3)), "BMP"))
     assert count_matches([word.scaled(3) for word in page.words], found) > 0.8 * len(page.words)
 
 

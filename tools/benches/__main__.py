@@ -28,11 +28,22 @@ def main() -> int:
     )
     parser.add_argument("--stock-backend", type=Path, help="the folder of Triton's own onnxruntime backend")
     parser.add_argument("--exports", type=Path, help="a folder of models, each with ONNX test data sets")
+    parser.add_argument(
+        "--work-dirs", type=Path, help="a folder of mmdeploy's, each with picture.jpg and its input.npy"
+    )
+    parser.add_argument("--sdk-python", type=Path, help="a Python that has mmdeploy-runtime and OpenCV")
     arguments = parser.parse_args()
     failed = False
     for name in arguments.suites:
         for threads in arguments.threads:
-            settings = Settings(threads, arguments.dbnetpp, arguments.stock_backend, arguments.exports)
+            settings = Settings(
+                threads,
+                arguments.dbnetpp,
+                arguments.stock_backend,
+                arguments.exports,
+                arguments.work_dirs,
+                arguments.sdk_python,
+            )
             process = multiprocessing.get_context("fork").Process(target=run_suite, args=(name, settings))
             process.start()
             process.join()

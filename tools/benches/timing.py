@@ -20,6 +20,8 @@ class Settings:
     dbnetpp: Path | None
     stock_backend: Path | None
     exports: Path | None
+    work_dirs: Path | None = None
+    sdk_python: Path | None = None
 
 
 def timed(work: Callable[[], object]) -> Trial:

@@ -5,3 +5,5 @@ from pathlib import Path
 REPOSITORY = Path(__file__).resolve().parents[2] / "model_repository"
 MODEL = "text_detector"
 MODEL_FILE = REPOSITORY / MODEL / "1/model.onnx"
+# The same network, with its pre- and post-processing.
+PIPELINE = "word_finder"

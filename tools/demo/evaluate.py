@@ -7,6 +7,7 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
+from numpy.typing import ArrayLike
 from PIL import Image, ImageDraw
 
 from demo import REPOSITORY
@@ -14,6 +15,8 @@ from demo.boxes import Box
 from demo.detect import detect
 from demo.pages import Page, random_page
 from harness.client import Client
+from harness.graphs import Array
+from harness.pipelines import encoded
 from harness.server import Server
 
 UNSEEN_SEEDS = range(1_000_000, 1_000_200)
@@ -32,8 +35,8 @@ class Score:
         return 2 * self.matched / (self.words + self.found)
 
 
-def overlap(first: Box, second: Box) -> float:
-    corners = np.array([first.corners(), second.corners()])
+def overlap(word: Box, quad: ArrayLike) -> float:
+    corners = np.array([word.corners(), quad])
     if np.any(corners.min(axis=1).max(axis=0) > corners.max(axis=1).min(axis=0)):
         return 0
     corners -= corners.min(axis=(0, 1))
@@ -44,10 +47,10 @@ def overlap(first: Box, second: Box) -> float:
     return float(inside.all(axis=0).sum() / inside.any(axis=0).sum())
 
 
-def count_matches(words: Sequence[Box], found: Sequence[Box]) -> int:
-    free = list(found)
+def count_matches(words: Sequence[Box], found: Array) -> int:
+    free = found.tolist()
     for word in words:
-        if match := next((box for box in free if overlap(word, box) >= MIN_OVERLAP), None):
+        if match := next((quad for quad in free if overlap(word, quad) >= MIN_OVERLAP), None):
             free.remove(match)
     return len(found) - len(free)
 
@@ -55,7 +58,7 @@ def count_matches(words: Sequence[Box], found: Sequence[Box]) -> int:
 def score(client: Client, pages: Iterable[Page]) -> Score:
     total = Score()
     for page in pages:
-        found = detect(client, page.image)
+        found = detect(client, encoded(page.image))
         total.words += len(page.words)
         total.found += len(found)
         total.matched += count_matches(page.words, found)

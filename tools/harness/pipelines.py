@@ -99,7 +99,7 @@ def decode_mask(text: bytes, height: int, width: int) -> Array:
 
 @dataclass(frozen=True)
 class Case:
-    """What OpenMMLab's Python makes of a picture: the network's input, and from given outputs, the findings."""
+    """What OpenMMLab's Python makes of a picture: the input, and from given outputs, the findings."""
 
     stage: Stage
     file: bytes

@@ -4,10 +4,10 @@ import argparse
 import signal
 import sys
 
-from soak import cycles, impatient, memcheck, scaling, traffic
+from soak import cycles, impatient, memcheck, pictures, scaling, traffic
 from soak.report import Report
 
-PARTS = ("calm", "stormy", "impatient", "cycles", "scaling", "valgrind")
+PARTS = ("calm", "stormy", "impatient", "pictures", "cycles", "scaling", "valgrind")
 
 
 def main() -> int:
@@ -25,6 +25,8 @@ def main() -> int:
             traffic.run(report, options.requests, is_stormy=part == "stormy")
     if "impatient" in options.parts:
         impatient.run(report, options.requests)
+    if "pictures" in options.parts:
+        pictures.run(report, options.requests // 10)
     if "cycles" in options.parts:
         cycles.run(report, options.cycles)
     if "scaling" in options.parts:

@@ -13,15 +13,17 @@ pub fn mean_inside(map: &[f32], width: usize, polygon: &[Pixel]) -> f32 {
     let (mut crossings, mut sum, mut count) = (Vec::new(), 0.0, 0);
     for (y, row) in (top..).zip(covered.chunks_exact_mut(stride)) {
         let crosses = |(from, to): &(Pixel, Pixel)| (from[1] <= y) != (to[1] <= y);
-        let x = |([x0, y0], [x1, y1]): (Pixel, Pixel)| {
-            f64::from(x0 - left) + f64::from(x1 - x0) * f64::from(y - y0) / f64::from(y1 - y0)
+        // OpenCV walks down each edge in 65,536ths of a pixel.
+        let x = |(from, to): (Pixel, Pixel)| {
+            let [[x0, y0], [x1, y1]] =
+                if from[1] < to[1] { [from, to] } else { [to, from] }.map(|own| own.map(i64::from));
+            let moved = ((x1 - x0) << 16) / (y1 - y0) * (i64::from(y) - y0);
+            (x0 - i64::from(left) + ((moved + (1 << 15)) >> 16)).clamp(0, stride as i64 - 1) as usize
         };
         crossings.clear();
         crossings.extend(edges(polygon).filter(crosses).map(x));
-        crossings.sort_unstable_by(f64::total_cmp);
-        for &[enter, leave] in crossings.as_chunks::<2>().0 {
-            row[enter.ceil() as usize..leave as usize + 1].fill(true);
-        }
+        crossings.sort_unstable();
+        crossings.as_chunks::<2>().0.iter().for_each(|&[enter, leave]| row[enter..=leave].fill(true));
         for (_, &value) in row.iter().zip(&map[y as usize * width + left as usize..]).filter(|pair| *pair.0) {
             (sum, count) = (sum + f64::from(value), count + 1);
         }

@@ -1,6 +1,6 @@
 //! Rectangles at any angle.
 
-use super::{Pixel, Point, Quad, cross, dot, edges, step};
+use super::{Pixel, Point, Quad, cross, dot, step};
 
 pub struct Rectangle {
     pub center: [f64; 2],
@@ -10,26 +10,21 @@ pub struct Rectangle {
 }
 
 impl Rectangle {
-    /// The one of least area round some pixels. One of its sides lies along an edge of their hull.
+    /// The one of least area round some pixels.
     pub fn around(pixels: &[Pixel]) -> Self {
         let hull = convex_hull(pixels);
-        let along = |(from, to)| {
-            let edge = if from == to { [1.0, 0.0] } else { step(from, to) };
-            let [x, y] = edge.map(|part| part / dot(edge, edge).sqrt());
-            let [(start, end), (near, far)] = [[x, y], [-y, x]].map(|axis| {
-                let positions = hull.iter().map(|pixel| dot(pixel.map(f64::from), axis));
-                positions.fold((f64::MAX, f64::MIN), |(least, most), at| (least.min(at), most.max(at)))
-            });
-            let (a, b) = ((start + end) / 2.0, (near + far) / 2.0);
-            Self {
-                center: [a * x - b * y, a * y + b * x],
-                sides: [end - start, far - near],
-                direction: [x, y],
-            }
+        let edge = match hull[..] {
+            [] | [_] => [1.0, 0.0],
+            [from, to] => step(from, to),
+            _ => tightest_direction(&hull),
         };
-        let area = |own: &Self| own.sides[0] * own.sides[1];
-        let least = edges(&hull).map(along).min_by(|a, b| area(a).total_cmp(&area(b)));
-        least.unwrap_or(Self { center: [0.0; 2], sides: [0.0; 2], direction: [1.0, 0.0] })
+        let [x, y] = edge.map(|part| part / dot(edge, edge).sqrt());
+        let [(start, end), (near, far)] = [[x, y], [-y, x]].map(|axis| {
+            let positions = hull.iter().map(|pixel| dot(pixel.map(f64::from), axis));
+            positions.fold((f64::MAX, f64::MIN), |(least, most), at| (least.min(at), most.max(at)))
+        });
+        let (a, b) = ((start + end) / 2.0, (near + far) / 2.0);
+        Self { center: [a * x - b * y, a * y + b * x], sides: [end - start, far - near], direction: [x, y] }
     }
 
     /// In order round the rectangle.
@@ -40,6 +35,34 @@ impl Rectangle {
             [(center[0] + a * x - b * y) as f32, (center[1] + a * y + b * x) as f32]
         })
     }
+}
+
+/// Rotating calipers. Small shapes often have two rectangles of one area, so areas are rounded as OpenCV's are.
+fn tightest_direction(hull: &[Pixel]) -> [f64; 2] {
+    let corner = |index: usize| hull[index % hull.len()];
+    let first_with_least =
+        |key: fn(Pixel) -> i32| (0..hull.len()).min_by_key(|&index| key(hull[index])).unwrap_or(0);
+    // The corners that the top, right, bottom and left jaws touch.
+    let mut jaws =
+        [|[_, y]: Pixel| y, |[x, _]: Pixel| -x, |[_, y]: Pixel| -y, |[x, _]: Pixel| x].map(first_with_least);
+    let mut best = (f32::INFINITY, [1.0, 0.0]);
+    for _ in hull {
+        // Each jaw's next edge, as the top jaw would lie if that jaw lay along it.
+        let ahead =
+            |jaw: usize| (0..jaw).fold(step(corner(jaws[jaw]), corner(jaws[jaw] + 1)), |[x, y], _| [y, -x]);
+        let nearest =
+            (1..4).fold(0, |best, jaw| if cross(ahead(jaw), ahead(best)) > 0.0 { jaw } else { best });
+        let direction = ahead(nearest);
+        jaws[nearest] += 1;
+        let [x, y] = direction.map(|part| part as f32 * dot(direction, direction).sqrt().recip() as f32);
+        let [across, down] = [(3, 1), (0, 2)]
+            .map(|(from, to)| step(corner(jaws[from]), corner(jaws[to])).map(|part| part as f32));
+        let area = (across[0] * x + across[1] * y) * (down[1] * x - down[0] * y);
+        if area <= best.0 {
+            best = (area, direction);
+        }
+    }
+    best.1
 }
 
 /// Clockwise corners, turned to begin with the left end of the edge that runs most nearly to the right.
@@ -55,7 +78,7 @@ pub fn clockwise(mut quad: Quad) -> Quad {
     quad
 }
 
-/// Andrew's monotone chain.
+/// Andrew's monotone chain. It runs clockwise from the right.
 fn convex_hull(pixels: &[Pixel]) -> Vec<Pixel> {
     let mut sorted = pixels.to_vec();
     sorted.sort_unstable();
@@ -74,5 +97,5 @@ fn convex_hull(pixels: &[Pixel]) -> Vec<Pixel> {
         chain.pop();
         chain
     };
-    [half(&mut sorted.iter()), half(&mut sorted.iter().rev())].concat()
+    [half(&mut sorted.iter().rev()), half(&mut sorted.iter())].concat()
 }

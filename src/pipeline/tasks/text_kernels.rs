@@ -22,7 +22,7 @@ pub struct Kernels {
 }
 
 enum Growth {
-    /// Through ever larger masks.
+    /// From the smallest kernels, over all text.
     Progressive { least_kernel_area: usize },
     /// Over text whose embedding is near the kernel's.
     Aggregation { text_confidence: f32, distance: f32 },
@@ -59,13 +59,12 @@ impl Kernels {
         let is_kernel = |plane: &[f32], at: usize| sigmoid(plane[at]) > self.kernel_confidence;
         match self.growth {
             Growth::Progressive { least_kernel_area } => {
-                let is_set = |plane, at| text[at] > self.kernel_confidence && is_kernel(plane, at);
-                let mut regions =
-                    Regions::find(size, least_kernel_area, |at| is_set(planes[planes.len() - 1], at))?;
-                let mut front = regions.labelled();
-                for plane in planes.iter().rev().skip(1) {
-                    front = regions.flood(front, |_, at| is_set(plane, at));
-                }
+                let is_seed =
+                    |at: usize| text[at] > self.kernel_confidence && is_kernel(planes[planes.len() - 1], at);
+                let mut regions = Regions::find(size, least_kernel_area, is_seed)?;
+                // mmcv 2 means to grow through each channel in turn, but reads the first every time. MMOCR's
+                // results come from that.
+                regions.flood(regions.labelled(), |_, at| text[at] > self.kernel_confidence);
                 Ok(regions)
             }
             Growth::Aggregation { text_confidence, distance } => {
@@ -164,16 +163,12 @@ impl Regions {
         (0..self.owners.len()).filter(|&at| self.owners[at].is_some()).collect()
     }
 
-    /// Grows breadth first from `front`, and the first to reach a pixel keeps it. Returns those that took no neighbour.
-    fn flood(
-        &mut self,
-        mut front: VecDeque<usize>,
-        may_take: impl Fn(usize, usize) -> bool,
-    ) -> VecDeque<usize> {
-        let ([width, height], mut stuck) = (self.size, VecDeque::new());
+    /// Grows breadth first from `front`, and the first to reach a pixel keeps it.
+    fn flood(&mut self, mut front: VecDeque<usize>, may_take: impl Fn(usize, usize) -> bool) {
+        let [width, height] = self.size;
         while let Some(at) = front.pop_front() {
             let Some(region) = self.owners[at].map(|region| region as usize) else { continue };
-            let (x, y, waiting) = (at % width, at / width, front.len());
+            let (x, y) = (at % width, at / width);
             let neighbours = [
                 (y > 0, at.wrapping_sub(width)),
                 (y + 1 < height, at + width),
@@ -187,8 +182,6 @@ impl Regions {
                     front.push_back(next);
                 }
             }
-            stuck.extend((front.len() == waiting).then_some(at));
         }
-        stuck
     }
 }
