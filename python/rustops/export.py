@@ -118,7 +118,7 @@ def mend_mmdeploy(codebase: str) -> None:
 def restore_transforms(transforms: list[Any], model: Config, is_static: bool) -> None:
     """Puts back what mmdeploy drops from the test pipeline."""
     steps = {kind(step): step for step in test_steps(model)}
-    resize = next((steps[name] for name in RESIZES if name in steps), {})
+    resize: Any = next((steps[name] for name in RESIZES if name in steps), {})
     preprocessor = model.model.get("data_preprocessor") or model.get("data_preprocessor") or {}
     is_normalized = False
     for step in list(transforms):

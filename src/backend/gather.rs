@@ -11,8 +11,8 @@ use crate::runtime::{Runner, Value};
 use crate::tensor::{DType, element_count};
 
 /// # Safety
-/// The jobs outlive the values and the run's outputs, and the runner's next wait. None of those is used after the
-/// next batch has been gathered.
+/// The jobs outlive the values and the run's outputs, and the runner's next wait. None of those is used after
+/// the next batch has been gathered.
 pub unsafe fn gather<'a, R>(
     contract: &'a Contract,
     runner: &mut Runner,

@@ -43,7 +43,8 @@ impl TensorServer {
     /// On a GPU, it leaves the outputs' copies queued.
     ///
     /// # Safety
-    /// The jobs and `in_flight` live until the runner's next wait, and `in_flight` is gone before its next batch.
+    /// The jobs and `in_flight` live until the runner's next wait, and `in_flight` is gone before its next
+    /// batch.
     pub unsafe fn run(
         &mut self,
         jobs: &mut [Job],
@@ -153,7 +154,8 @@ impl TensorServer {
             // SAFETY: the last batch's outputs are gone, and these are gone before the next run.
             unsafe { runner.run_or_replay(&inputs, &destinations) }
         };
-        // ORT holds memory that it is given, but not its own, to the shapes that the file declares. They may be stale.
+        // ORT holds memory that it is given, but not its own, to the shapes that the file declares. They may
+        // be stale.
         let outputs = attempt(true).or_else(|error| match direct.iter().any(Option::is_some) {
             true => attempt(false).inspect(|_| shapes.give_up(&error)),
             false => Err(error),

@@ -86,7 +86,8 @@ pub fn servable_name(name: &OsStr) -> String {
     name.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric() && !"-._~".contains(c), "_")
 }
 
-/// Writes the model's folder in `repository`, where it must be new, and returns it. A failure leaves no part behind.
+/// Writes the model's folder in `repository`, where it must be new, and returns it. A failure leaves no part
+/// behind.
 pub fn write_model_folder(
     ModelFolder { name: default_name, mut copies, config }: ModelFolder,
     repository: &Path,

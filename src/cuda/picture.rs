@@ -5,7 +5,8 @@ use crate::Result;
 
 twin! {
     "picture.cu": NormalizePicture;
-    /// Puts grey or RGB pixels at `corner` of a canvas of planes. Pairs are x and y, and triples are by plane.
+    /// Puts grey or RGB pixels at `corner` of a canvas of planes. Pairs are x and y, and triples are by
+    /// plane.
     pub struct NormalizePicture {
         pub pixels: Pointer<u8>,
         pub planes: Floats,

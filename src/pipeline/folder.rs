@@ -61,7 +61,8 @@ fn check_chain(first: &Stage, second: &Stage) -> Result<()> {
     let [before, after] = [first, second].map(|stage| stage.steps.last().cloned().unwrap_or_default());
     ensure!(
         fits,
-        "{after} cannot follow {before}. A chain is text detection and then recognition, or detection and then pose"
+        "{after} cannot follow {before}. A chain is text detection and then recognition, or \
+         detection and then pose"
     );
     ensure!(!second.folder.join(NEXT_STAGE).exists(), "a chain has at most two stages");
     Ok(())

@@ -43,7 +43,8 @@ pub fn map<T: Send, R: Send>(
             |_| thread::Builder::new().name("rustops-pictures".to_owned()).spawn_scoped(scope, work).ok();
         let helpers: Vec<_> = (1..threads).filter_map(start).collect();
         work();
-        // The scope alone would not wait for a thread's last instructions, which lie in a library that is unloaded.
+        // The scope alone would not wait for a thread's last instructions, which lie in a library that is
+        // unloaded.
         helpers.into_iter().for_each(|helper| _ = helper.join());
     });
     let mut results = results.into_inner();

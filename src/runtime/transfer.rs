@@ -108,8 +108,8 @@ impl Copier {
         Self { is_on_gpu: !streams.is_empty(), streams, pinning, is_pending: false }
     }
 
-    /// Readies the session's GPU for a run that [`wait`](Self::wait) must then see out. A run on the CPU has no
-    /// order with copies from a GPU, so they are waited for.
+    /// Readies the session's GPU for a run that [`wait`](Self::wait) must then see out. A run on the CPU has
+    /// no order with copies from a GPU, so they are waited for.
     pub fn begin_run(&mut self) -> Result<()> {
         if !self.is_on_gpu {
             return self.wait();

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 
+from harness.gpu_stack import SimulatedServer
 from harness.pipelines import LOAD, Stage, answering, echo, encoded, request, scenery
 
 FILES = [encoded(scenery(*size)) for size in [(37, 21), (35, 30), (37, 21)]]
@@ -33,6 +34,8 @@ def test_a_gpu_makes_the_input_that_the_cpu_does(cpu_server, each_gpu_server, na
         cpu_server, each_gpu_server, name, Stage([*steps, CENTERED]), echo(dtype), request(*FILES)
     )
     assert on_cpu["scores"].std() > 0.5
+    if isinstance(each_gpu_server, SimulatedServer):
+        assert each_gpu_server.take_trace().events.count("launch normalize_picture") == len(FILES)
     np.testing.assert_equal(on_gpu, on_cpu)
 
 

@@ -89,7 +89,7 @@ def test_plain_json_works(serve, server, name):
 
 def test_each_picture_of_a_batch_gets_the_answer_that_it_gets_alone(serve, server, name):
     files = [page("rg", "bb", "gr"), page("br"), PICTURE[:-200], page(), page("gg")]
-    ask = serve((FINDER, BRIGHTNESS), (READER, COLOURS), config=repository.full_batches(len(files)))
+    serve((FINDER, BRIGHTNESS), (READER, COLOURS), config=repository.full_batches(len(files)))
     together = server.infer_together(name, [request(file) for file in files])
     assert "cut off" in together.pop(2).message()
     assert [batch["batch_size"] for batch in server.statistics(name)["batch_stats"]] == [4]
@@ -190,9 +190,9 @@ def test_warm_up_runs_a_picture(serve, server, name):
     (folder := server.repository / name / "warmup").mkdir(parents=True)
     (folder / "picture").write_bytes(len(PICTURE).to_bytes(4, "little") + PICTURE)
     stage = DETECTOR, answering(BOXES)
-    assert serve(stage, config=sample('input_data_file: "picture"'))(request(PICTURE))["count"].item() == 3
     with pytest.raises(InferenceServerException, match="warmup sample 'one': the file is empty"):
         serve(stage, config=sample("zero_data: true"))
+    assert serve(stage, config=sample('input_data_file: "picture"'))(request(PICTURE))["count"].item() == 3
 
 
 def test_an_ensemble_passes_boxes_from_one_pipeline_to_another(server, name):

@@ -10,7 +10,8 @@ use crate::settings::Settings;
 use crate::triton::type_name;
 use crate::{Result, bail, ensure};
 
-/// `None` for a model of tensors, which is any that names its file or has a model.onnx, unless a parameter says.
+/// `None` for a model of tensors, which is any that names its file or has a model.onnx, unless a parameter
+/// says.
 pub fn read_pipeline(config: &Config, folder: &Path, settings: &mut Settings) -> Result<Option<Pipeline>> {
     let names_file = !config.default_model_filename.is_empty() || !config.cc_model_filenames.is_empty();
     let is_wanted = settings.flag("pipeline")?.unwrap_or_else(|| !names_file && holds_pipeline(folder));
@@ -61,8 +62,8 @@ fn find_all<T: Copy>(
         let Some(&found) = known.iter().find(|&&own| port(own).name == name) else {
             let names: Vec<_> = known.iter().map(|&own| port(own).name).collect();
             bail!(
-                "the pipeline has no {side} '{name}', only {}. To serve the network's tensors instead, name its \
-                 file in default_model_filename",
+                "the pipeline has no {side} '{name}', only {}. To serve the network's tensors instead, \
+                 name its file in default_model_filename",
                 names.join(", ")
             );
         };

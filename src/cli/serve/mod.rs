@@ -24,16 +24,19 @@ use folders::cannot;
 use scratch::Scratch;
 use triton::Triton;
 
-/// Triton keeps 16 gRPC calls for reuse, each with the buffers of the largest that it has been: a batch of pictures.
+/// Triton keeps 16 gRPC calls for reuse, each with the buffers of the largest that it has been: a batch of
+/// pictures.
 const POOLED_MESSAGE: usize = 64 << 20;
 
 /// Starts Triton with the rustops backend: HTTP on port 8000, gRPC on 8001, metrics on 8002.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// A model repository, one model's folder in it, an ONNX file, or a folder that holds model.onnx or mmdeploy's pipeline.json
+    /// A model repository, one model's folder in it, an ONNX file, or a folder that holds model.onnx or
+    /// mmdeploy's pipeline.json
     #[arg(value_name = "MODEL_OR_REPOSITORY")]
     source: PathBuf,
-    /// The name to serve an ONNX file under [default: the file's, or its folder's for model.onnx and end2end.onnx]
+    /// The name to serve an ONNX file under [default: the file's, or its folder's for model.onnx and
+    /// end2end.onnx]
     #[arg(long)]
     name: Option<String>,
     /// A library of your own ops, for an ONNX file. May be repeated

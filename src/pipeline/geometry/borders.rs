@@ -16,7 +16,8 @@ const TRACED: u8 = 2;
 /// Traced, on a border that passes the clear pixel to its right.
 const CLOSED: u8 = 3;
 
-/// The corners of the 8-connected borders of the `values` that are set, holes too, in the order in which rows meet them.
+/// The corners of the 8-connected borders of the `values` that are set, holes too, in the order in which rows
+/// meet them.
 pub fn borders<T: Copy>(
     values: &[T],
     [width, height]: Size,

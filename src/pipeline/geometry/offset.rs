@@ -1,7 +1,7 @@
 //! Growing a polygon, with round joins.
 //!
-//! Clipper 2 puts other points on its arcs than the Clipper 1 of pyclipper, which moves a rectangle round them by
-//! over a pixel. So the arcs are made here, and the library only resolves their overlaps.
+//! Clipper 2 puts other points on its arcs than the Clipper 1 of pyclipper, which moves a rectangle round
+//! them by over a pixel. So the arcs are made here, and the library only resolves their overlaps.
 
 use std::f64::consts::{PI, TAU};
 

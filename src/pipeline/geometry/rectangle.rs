@@ -37,7 +37,8 @@ impl Rectangle {
     }
 }
 
-/// Rotating calipers. Small shapes often have two rectangles of one area, so areas are rounded as OpenCV's are.
+/// Rotating calipers. Small shapes often have two rectangles of one area, so areas are rounded as OpenCV's
+/// are.
 fn tightest_direction(hull: &[Pixel]) -> [f64; 2] {
     let corner = |index: usize| hull[index % hull.len()];
     let first_with_least =
@@ -67,8 +68,8 @@ fn tightest_direction(hull: &[Pixel]) -> [f64; 2] {
 
 /// Clockwise corners, turned to begin with the left end of the edge that runs most nearly to the right.
 ///
-/// The corner nearest the top left of the bounds is no substitute: that is often the bottom left one of a long
-/// line that rises to the right.
+/// The corner nearest the top left of the bounds is no substitute: that is often the bottom left one of a
+/// long line that rises to the right.
 pub fn clockwise(mut quad: Quad) -> Quad {
     let rightness =
         |from: Point, to: Point| (to[0] - from[0]) / (to[0] - from[0]).hypot(to[1] - from[1]).max(1e-6);

@@ -97,8 +97,8 @@ unsafe fn fill_on_gpu(
     let pictures: Vec<_> = pictures.into_iter().collect::<Result<_>>()?;
     let pieces = pictures.iter().map(|picture| Region::of(picture.pixels()));
     let (Normalization { channels, is_bgr, mean, std }, len) = (*normalization, shape[1..].iter().product());
-    // SAFETY: as the caller promises. The pixels are pageable, so they are done with once they are queued. Each
-    // launch reads its own picture, and fills its own part of the tensor.
+    // SAFETY: as the caller promises. The pixels are pageable, so they are done with once they are queued.
+    // Each launch reads its own picture, and fills its own part of the tensor.
     unsafe {
         let uploaded =
             runner.input(PIXELS, DType::U8, vec![pieces.clone().map(|piece| piece.len).sum()], pieces)?;

@@ -15,7 +15,8 @@ use super::{Picture, Size};
 use crate::memory::host;
 use crate::{Error, Result, bail, ensure};
 
-/// The most that a decoder holds for each pixel: 16-bit RGBA and our copy, or a progressive JPEG's coefficients.
+/// The most that a decoder holds for each pixel: 16-bit RGBA and our copy, or a progressive JPEG's
+/// coefficients.
 const PEAK_BYTES_A_PIXEL: usize = 11;
 const END_OF_JPEG: [u8; 2] = [0xff, 0xd9];
 
@@ -62,7 +63,8 @@ impl Decoding {
         host::ensure_free(pixels.saturating_mul(PEAK_BYTES_A_PIXEL))
     }
 
-    /// `image` would fill in what is cut off, and has no way to the file's own luma, which OpenCV takes for grey.
+    /// `image` would fill in what is cut off, and has no way to the file's own luma, which OpenCV takes for
+    /// grey.
     fn jpeg(&self, file: &[u8]) -> Result<(DynamicImage, Option<Orientation>)> {
         let failed = |cause| match file.ends_with(&END_OF_JPEG) {
             true => damaged(ImageFormat::Jpeg, cause),

@@ -28,8 +28,8 @@ impl Filter {
             ("pillow", "bilinear") => Self::PillowBilinear,
             ("pillow", "bicubic") => Self::PillowBicubic,
             _ => bail!(
-                "there is no interpolation '{interpolation}' of backend '{backend}'. Both cv2 and pillow have \
-                 nearest, bilinear and bicubic, and cv2 has area"
+                "there is no interpolation '{interpolation}' of backend '{backend}'. Both cv2 and pillow \
+                 have nearest, bilinear and bicubic, and cv2 has area"
             ),
         })
     }

@@ -92,7 +92,8 @@ impl Plan {
         let most = self.most_pixels;
         ensure!(
             width.saturating_mul(height) <= most,
-            "pre-processing would make it {width} x {height}, over the limit of {most} pixels (max_input_pixels)"
+            "pre-processing would make it {width} x {height}, over the limit of {most} pixels \
+             (max_input_pixels)"
         );
         Ok(())
     }

@@ -163,7 +163,8 @@ impl Task for RotatedDetector {
         for Detection { values, label, .. } in detections::<6>(&outputs[0], Some(&outputs[1]), view)? {
             let [x, y] = view.plan.mapping.to_picture([values[0], values[1]]);
             let [_, _, width, height, angle, _] = values.map(f64::from);
-            // A stretch makes a parallelogram of the box. This keeps its sides' lengths, and the first's direction.
+            // A stretch makes a parallelogram of the box. This keeps its sides' lengths, and the first's
+            // direction.
             let (sin, cos) = angle.sin_cos();
             let sides = [width * (a * cos).hypot(b * sin), height * (a * sin).hypot(b * cos)];
             let angle = if a == b { angle } else { (b * sin).atan2(a * cos) };

@@ -94,14 +94,15 @@ impl Runner {
     /// A numeric tensor over `region`, which lies on the host or on the session's GPU.
     ///
     /// # Safety
-    /// The region is aligned to the element, and writable if it becomes a [`Destination`]. It stays valid while
-    /// the value lives, or any output of a run that used it, and until that run has been waited for.
+    /// The region is aligned to the element, and writable if it becomes a [`Destination`]. It stays valid
+    /// while the value lives, or any output of a run that used it, and until that run has been waited for.
     pub unsafe fn borrow(&self, dtype: DType, shape: Vec<usize>, region: Region) -> Result<Value> {
         // SAFETY: as the caller promises.
         unsafe { self.binding.borrow(dtype, shape, region) }
     }
 
-    /// The pieces, end to end, as a numeric tensor where the session wants it. A copy lies in `slot`'s buffer.
+    /// The pieces, end to end, as a numeric tensor where the session wants it. A copy lies in `slot`'s
+    /// buffer.
     ///
     /// # Safety
     /// The pieces stay valid as for [`borrow`](Self::borrow). Once the slot is used again or trimmed, or the

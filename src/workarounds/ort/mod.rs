@@ -22,14 +22,16 @@ pub fn shape_hook_is_safe(declaration: &Declaration, minor: u32) -> bool {
     minor >= 24 || declaration.inputs.iter().all(|port| !port.optional)
 }
 
-/// In 1.19, the fused Conv frees a bias of zeros at each change of shape, which a CUDA graph would still read.
+/// In 1.19, the fused Conv frees a bias of zeros at each change of shape, which a CUDA graph would still
+/// read.
 pub fn survives_graph_capture(minor: u32) -> bool {
     minor >= 20
 }
 
 pub const CONV_SEARCH: &str = "cudnn_conv_algo_search";
 
-/// For sizes that vary. In every release, Conv keeps only its last plan, and so searches again at each change.
+/// For sizes that vary. In every release, Conv keeps only its last plan, and so searches again at each
+/// change.
 pub fn search_briefly(cuda: &mut BTreeMap<String, String>) {
     cuda.entry(CONV_SEARCH.to_owned()).or_insert_with(|| "HEURISTIC".to_owned());
 }

@@ -1,7 +1,7 @@
 //! Keeps a model from being destroyed while Triton is still leaving one of its batches.
 //!
-//! Triton 2.51 destroys an unloaded model as its last request is released, which happens inside our execute call.
-//! The instance's thread then signals a scheduler that has been freed, and corrupts the heap.
+//! Triton 2.51 destroys an unloaded model as its last request is released, which happens inside our execute
+//! call. The instance's thread then signals a scheduler that has been freed, and corrupts the heap.
 
 use std::collections::HashMap;
 use std::sync::Arc;

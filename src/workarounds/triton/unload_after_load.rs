@@ -1,9 +1,9 @@
 //! Keeps a load from finishing before its instances' threads have gone idle.
 //!
-//! In Triton 2.51, an instance's thread reports its warm-up as done, and only then puts the instance back on its
-//! list. An unload in between reads that empty list, and crashes. Triton calls no backend code after the warm-up.
-//! But it loads each instance on a thread of its own, and joins that, so a thread-local value can wait as the
-//! thread ends.
+//! In Triton 2.51, an instance's thread reports its warm-up as done, and only then puts the instance back on
+//! its list. An unload in between reads that empty list, and crashes. Triton calls no backend code after the
+//! warm-up. But it loads each instance on a thread of its own, and joins that, so a thread-local value can
+//! wait as the thread ends.
 
 use std::cell::Cell;
 use std::path::{Path, PathBuf};

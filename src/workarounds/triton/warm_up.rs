@@ -1,7 +1,7 @@
 //! Triton 2.51 crashes when one of its warm-up requests fails.
 //!
-//! So an instance runs the samples itself as it loads, where a failure fails the load, and then answers Triton's
-//! requests unread.
+//! So an instance runs the samples itself as it loads, where a failure fails the load, and then answers
+//! Triton's requests unread.
 
 use crate::triton::{Request, Timing, now};
 

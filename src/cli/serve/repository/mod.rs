@@ -81,7 +81,7 @@ fn of_source(arguments: &Arguments, scratch: &mut Scratch) -> Result<PathBuf> {
     );
     ensure!(
         !arguments.pipeline.is_given(),
-        "--then and --set are for a folder with pipeline.json. In a repository, each model's folder and config say both"
+        "--then and --set are for a folder with pipeline.json, and not for a repository"
     );
     if is_remote {
         return Ok(source.clone());

@@ -106,9 +106,8 @@ impl Keypoints for SimCc {
 /// How far `at` lies past the top of the parabola that fits the blurred bins' logarithms.
 fn newton_step(bins: &[f32], at: isize, blur: &Blur) -> f32 {
     let blurred = blur.keeping_peak(bins, bins.len());
-    let log = |step: isize| {
-        blurred[(at + step).clamp(0, bins.len() as isize - 1) as usize].max(0.001).min(50.0).ln()
-    };
+    let log =
+        |step: isize| blurred[(at + step).clamp(0, bins.len() as isize - 1) as usize].clamp(0.001, 50.0).ln();
     0.5 * (log(1) - log(-1)) / (1e-9 + 0.25 * (log(2) - 2.0 * log(0) + log(-2)))
 }
 
