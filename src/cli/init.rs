@@ -1,5 +1,6 @@
 //! `rustops init`: a model folder that Triton can serve.
 
+use std::ffi::OsStr;
 use std::fs::{self, File};
 use std::io::{self, ErrorKind};
 use std::path::{Path, PathBuf};
@@ -9,6 +10,7 @@ use rustops::graph::{OnnxFile, Signature, Value};
 use rustops::{Error, Result, bail, ensure};
 
 use super::batching::Batching;
+use super::pipeline::PipelineChoice;
 
 /// What exporters call every model.
 const GENERIC_STEMS: [&str; 2] = ["model", "end2end"];
@@ -27,7 +29,7 @@ const SUGGESTIONS: &str = r#"
 /// Adds a model to a Triton repository, with a commented config.pbtxt. Overwrites nothing.
 #[derive(clap::Args)]
 pub struct Arguments {
-    /// An ONNX file, or a folder that holds model.onnx
+    /// An ONNX file, a folder that holds model.onnx, or a folder of mmdeploy's with pipeline.json
     model: PathBuf,
     /// The model repository, which is created if need be
     repository: PathBuf,
@@ -37,38 +39,64 @@ pub struct Arguments {
     /// A library of your own ops, to copy beside the model. May be repeated
     #[arg(long = "op-library", value_name = "PATH")]
     op_libraries: Vec<PathBuf>,
+    #[command(flatten)]
+    pipeline: PipelineChoice,
 }
 
 pub fn run(arguments: Arguments) -> Result<ExitCode> {
-    let file = OnnxFile::read(&arguments.model)?;
-    let name = arguments.name.unwrap_or_else(|| default_name(&file));
-    let folder = write_model_folder(&file, &arguments.repository, &name, &arguments.op_libraries)?;
+    let model = ModelFolder::read(&arguments.model, &arguments.pipeline)?;
+    let folder = write_model_folder(model, &arguments.repository, arguments.name, &arguments.op_libraries)?;
     println!("Wrote {}", folder.display());
     Ok(ExitCode::SUCCESS)
 }
 
-pub fn default_name(file: &OnnxFile) -> String {
+/// What goes into a repository for one model.
+pub struct ModelFolder {
+    /// Unless the user chooses one.
+    pub name: String,
+    /// Each file, and its place in the folder.
+    pub copies: Vec<(PathBuf, PathBuf)>,
+    /// What config.pbtxt has for this model in particular.
+    pub config: String,
+}
+
+impl ModelFolder {
+    pub fn read(source: &Path, choice: &PipelineChoice) -> Result<Self> {
+        if let Some(pipeline) = choice.find(source)? {
+            return choice.model_folder(&pipeline);
+        }
+        let file = OnnxFile::read(source)?;
+        let mut copies = vec![(file.path.clone(), PathBuf::from("1/model.onnx"))];
+        for location in file.clone().external_files()? {
+            copies.push((file.folder().join(&location), Path::new("1").join(&location)));
+        }
+        Ok(Self { name: default_name(&file), copies, config: config(&file)? })
+    }
+}
+
+fn default_name(file: &OnnxFile) -> String {
     let path = std::path::absolute(&file.path).unwrap_or_else(|_| file.path.clone());
     let stem = path.file_stem().unwrap_or_default();
     let folder = path.parent().and_then(Path::file_name).filter(|_| GENERIC_STEMS.iter().any(|s| stem == *s));
-    // Clients escape any other character in a URL, and Triton does not undo that.
-    let needs_escape = |c: char| !c.is_ascii_alphanumeric() && !"-._~".contains(c);
-    folder.unwrap_or(stem).to_string_lossy().replace(needs_escape, "_")
+    servable_name(folder.unwrap_or(stem))
 }
 
-/// Writes `repository/name`, which must be new, and returns it. A failure leaves no part of it behind.
+/// Clients escape any other character in a URL, and Triton does not undo that.
+pub fn servable_name(name: &OsStr) -> String {
+    name.to_string_lossy().replace(|c: char| !c.is_ascii_alphanumeric() && !"-._~".contains(c), "_")
+}
+
+/// Writes the model's folder in `repository`, where it must be new, and returns it. A failure leaves no part
+/// behind.
 pub fn write_model_folder(
-    file: &OnnxFile,
+    ModelFolder { name: default_name, mut copies, config }: ModelFolder,
     repository: &Path,
-    name: &str,
+    name: Option<String>,
     op_libraries: &[PathBuf],
 ) -> Result<PathBuf> {
-    ensure!(Path::new(name).file_name() == Some(name.as_ref()), "'{name}' cannot be the name of a folder");
-    let mut copies = vec![(file.path.clone(), PathBuf::from("1/model.onnx"))];
-    for location in file.clone().external_files()? {
-        copies.push((file.folder().join(&location), Path::new("1").join(&location)));
-    }
-    let mut config = config(file)?;
+    let name = name.unwrap_or(default_name);
+    ensure!(Path::new(&name).file_name() == Some(name.as_ref()), "'{name}' cannot be the name of a folder");
+    let mut config = format!("backend: \"rustops\"\n\n{config}{SUGGESTIONS}");
     for library in op_libraries {
         let Some(own_name) = library.file_name() else { bail!("{} is not a file", library.display()) };
         config +=
@@ -122,8 +150,12 @@ fn config(file: &OnnxFile) -> Result<String> {
             .map(String::from),
         ),
     }
+    Ok(comments(notes))
+}
+
+pub fn comments(notes: impl IntoIterator<Item = String>) -> String {
     // A line break in a tensor's name would end the comment.
-    let comment = |note: &String| format!("# {}", note.replace(char::is_control, " ")).trim_end().to_owned();
-    let comments: Vec<_> = notes.iter().map(comment).collect();
-    Ok(format!("backend: \"rustops\"\n\n{}\n{SUGGESTIONS}", comments.join("\n")))
+    let comment =
+        |note: String| format!("# {}", note.replace(char::is_control, " ")).trim_end().to_owned() + "\n";
+    notes.into_iter().map(comment).collect()
 }

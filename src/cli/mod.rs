@@ -10,6 +10,7 @@ mod inspect;
 mod installation;
 mod layers;
 mod output;
+mod pipeline;
 mod profile;
 mod run;
 mod serve;

@@ -28,6 +28,10 @@ def main() -> int:
     )
     parser.add_argument("--stock-backend", type=Path, help="the folder of Triton's own onnxruntime backend")
     parser.add_argument("--exports", type=Path, help="a folder of models, each with ONNX test data sets")
+    parser.add_argument(
+        "--work-dirs", type=Path, help="a folder of mmdeploy's, each with picture.jpg and its input.npy"
+    )
+    parser.add_argument("--sdk-python", type=Path, help="a Python that has mmdeploy-runtime and OpenCV")
     zoo = parser.add_argument_group("the zoo suites")
     zoo.add_argument("--zoo", type=Path, help="a folder of models, each with input.npy or inputs.npz")
     zoo.add_argument("--models", nargs="+", default=[], help="only these of them")

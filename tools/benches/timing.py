@@ -29,6 +29,8 @@ class Settings:
     batches: Sequence[int]
     fast: bool
     inputs: int
+    work_dirs: Path | None = None
+    sdk_python: Path | None = None
 
 
 def timed(work: Callable[[], object]) -> Trial:
