@@ -39,7 +39,8 @@ impl ModelState {
         let config = Config::parse(&json)?;
         let version_folder = folder.join(model.version()?.to_string());
         let mut settings = config.settings();
-        let mut parameters = Parameters::parse(&config, &mut settings, backend.flags.shares_threads, backend.flags.precision)?;
+        let mut parameters =
+            Parameters::parse(&config, &mut settings, backend.flags.shares_threads, backend.flags.precision)?;
         let pipeline = pictures::read_pipeline(&config, &version_folder, &mut settings)?.map(Arc::new);
         settings.warn_of_unknown(&config.name);
         let locate = |name: &String| locate_library(name, [&version_folder, &folder]);

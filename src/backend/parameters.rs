@@ -26,7 +26,12 @@ pub struct Parameters {
 
 impl Parameters {
     /// `shares_threads` and `precision` are the server's flags.
-    pub fn parse(config: &Config, settings: &mut Settings, shares_threads: Option<bool>, precision: Precision) -> Result<Self> {
+    pub fn parse(
+        config: &Config,
+        settings: &mut Settings,
+        shares_threads: Option<bool>,
+        precision: Precision,
+    ) -> Result<Self> {
         let mut session = SessionOptions {
             name: config.name.clone(),
             optimization: match config.optimization.graph.level {

@@ -7,7 +7,7 @@ use crate::Result;
 
 /// A list in scratch memory, whose capacity is fixed.
 pub struct ScratchList<'a, T> {
-    room: Scratch<'a, T>,
+    storage: Scratch<'a, T>,
     len: usize,
 }
 
@@ -15,7 +15,7 @@ impl<'a, T> ScratchList<'a, T> {
     /// The capacity is the product of `shape`.
     pub fn new(cpu: &Cpu<'a>, shape: &[usize]) -> Result<Self> {
         const { assert!(!std::mem::needs_drop::<T>()) };
-        Ok(Self { room: cpu.room(shape)?, len: 0 })
+        Ok(Self { storage: cpu.reserve(shape)?, len: 0 })
     }
 
     pub fn clear(&mut self) {
@@ -26,9 +26,9 @@ impl<'a, T> ScratchList<'a, T> {
     /// If the list is full.
     #[inline]
     pub fn push(&mut self, item: T) {
-        assert!(self.len < self.room.capacity());
+        assert!(self.len < self.storage.capacity());
         // SAFETY: that place is inside the allocation.
-        unsafe { self.room.start().add(self.len).write(item) };
+        unsafe { self.storage.start().add(self.len).write(item) };
         self.len += 1;
     }
 }
@@ -44,13 +44,13 @@ impl<T> Deref for ScratchList<'_, T> {
 
     fn deref(&self) -> &[T] {
         // SAFETY: `push` wrote each of these.
-        unsafe { std::slice::from_raw_parts(self.room.start(), self.len) }
+        unsafe { std::slice::from_raw_parts(self.storage.start(), self.len) }
     }
 }
 
 impl<T> DerefMut for ScratchList<'_, T> {
     fn deref_mut(&mut self) -> &mut [T] {
         // SAFETY: as in `deref`, and the borrow is exclusive.
-        unsafe { std::slice::from_raw_parts_mut(self.room.start(), self.len) }
+        unsafe { std::slice::from_raw_parts_mut(self.storage.start(), self.len) }
     }
 }

@@ -72,7 +72,8 @@ fn polynomial<S: Simd, V: SimdFloat<S, Element = f32>, const TERMS: usize>(
 pub fn exp2<S: Simd, V: SimdFloat<S, Element = f32>>(simd: S, x: V) -> V {
     /// Adding 1.5 * 2^23 rounds to a whole number n. The 127 leaves the exponent of 2^n in the low bits.
     const ROUNDER: f32 = 12_582_912.0 + 127.0;
-    /// A minimax fit from -0.5 to 0.5.
+    /// A minimax fit from -0.5 to 0.5, in which the linear term is only near ln 2.
+    #[allow(clippy::approx_constant)]
     const FIT: [f32; 6] = [0.001_326_469_3, 0.009_671_523, 0.055_507_34, 0.240_222_42, 0.693_147, 1.0];
     let rounded = x + ROUNDER;
     let power = V::from_bits(rounded.to_bits() << (f32::MANTISSA_DIGITS - 1));
@@ -90,7 +91,7 @@ pub fn gate<S: Simd, V: SimdFloat<S, Element = f32>>(simd: S, scale: V, x: V) ->
 pub fn gelu<S: Simd, V: SimdFloat<S, Element = f32>>(simd: S, x: V) -> V {
     /// A minimax fit to the base-2 logarithm of the distribution's tail, weighted by what the tail adds.
     const TAIL: [f32; 7] =
-        [2.798_389_3e-5, -7.229_082e-4, 0.007_922_419, -0.053_156_212, -0.458_970_98, -1.151_133_8, -1.0];
+        [2.798_389_3e-5, -7.229_082e-4, 0.007_922_419, -0.053_156_212, -0.458_971, -1.151_133_8, -1.0];
     let distance = at_most(simd, x.abs(), 10.0);
     (-distance).mul_add(exp2(simd, polynomial(simd, distance, TAIL)), at_least(simd, x, 0.0))
 }

@@ -136,11 +136,11 @@ impl<'a> Cpu<'a> {
 
     /// Working memory of the given shape, aligned to a cache line. Its contents are arbitrary.
     pub fn scratch<T: Pod>(&self, shape: &[usize]) -> Result<Scratch<'a, T>> {
-        self.room(shape)
+        self.reserve(shape)
     }
 
     /// The same for any type. It can be read as a slice only if any bytes are a valid `T`.
-    pub(super) fn room<T>(&self, shape: &[usize]) -> Result<Scratch<'a, T>> {
+    pub(super) fn reserve<T>(&self, shape: &[usize]) -> Result<Scratch<'a, T>> {
         const { assert!(align_of::<T>() <= ALIGNMENT) };
         let bytes = shape.iter().try_fold(size_of::<T>(), |bytes, &size| bytes.checked_mul(size));
         let memory = bytes.and_then(|bytes| self.host.allocate(bytes.checked_add(ALIGNMENT)?));

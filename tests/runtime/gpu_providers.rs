@@ -134,7 +134,8 @@ fn load(node: Node, config: &Value) -> Result<Vec<Options>> {
 /// Loads a model on GPU 1, and returns each provider's options in order, once it has checked their device and stream.
 pub fn load_file(file: OnnxFile, config: &Value) -> Result<Vec<Options>> {
     let (runtime, config) = (*RUNTIME, Config::parse(config)?);
-    let Parameters { session, cuda, .. } = Parameters::parse(&config, None, Default::default())?;
+    let Parameters { session, cuda, .. } =
+        Parameters::parse(&config, &mut config.settings(), None, Default::default())?;
     let stream = Arc::new(Stream::new(1)?);
     let gpu = Some(accelerators::gpu(&config, cuda, stream.clone())?);
     let folder = tempfile::tempdir().unwrap();

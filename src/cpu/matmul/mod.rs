@@ -149,12 +149,12 @@ fn multiply_from(
 ) -> Result<()> {
     let (packing, [rows, width]) = (right.packing, output.shape());
     assert!(packing.depth > 0);
-    let mut room = Room::new(cpu, &packing, left, rows)?;
+    let mut staging = LeftBlock::new(cpu, &packing, left, rows)?;
     let turns = packing.depth.div_ceil(packing.block_depth()) * width.div_ceil(packing.panel_width());
     let (mut turn, streams_weights) = (0, right.words.len() > CACHED_WEIGHTS || upcoming[2].bytes == 0);
     for block in packing.blocks() {
         let (is_first, is_last) = (block.depth.start == 0, block.depth.end == packing.depth);
-        let prepared = room.prepare(cpu, left, &block);
+        let prepared = staging.prepare(cpu, left, &block);
         for columns in packing.panels(first..first + width) {
             let words_at = |column, word: usize| {
                 let (place, width) = packing.panel(column);
@@ -189,7 +189,7 @@ fn multiply_from(
 }
 
 /// Holds a block of the left factor, unless the kernel can read that where it lies.
-struct Room<'a> {
+struct LeftBlock<'a> {
     values: Option<Scratch<'a, f32>>,
     packing: Packing,
     rows: usize,
@@ -198,7 +198,7 @@ struct Room<'a> {
     strides: [usize; 2],
 }
 
-impl<'a> Room<'a> {
+impl<'a> LeftBlock<'a> {
     fn new(cpu: &Cpu<'a>, packing: &Packing, left: Left, rows: usize) -> Result<Self> {
         let depth = packing.block_depth();
         let strides = match packing.precision {

@@ -7,7 +7,7 @@ use super::size::Size;
 
 /// The origin of an output that is made from rows' numbers, and keeps or drops them in a known way.
 pub fn origin(site: &Site, shape: &[Axis]) -> Option<Origin> {
-    let (op, first) = (site.node.is_standard().then(|| site.node.op.as_str())?, site.fact(0)?);
+    let (op, first) = (site.node.is_standard().then_some(site.node.op.as_str())?, site.fact(0)?);
     if op == "Range" {
         return is_plain_batch(shape.first()?).then_some(Origin::Numbers);
     }

@@ -2,8 +2,8 @@
 
 mod activations;
 mod adoptions;
-mod attention;
 mod aten;
+mod attention;
 mod centernet;
 mod channels_last;
 mod claim;

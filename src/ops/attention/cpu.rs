@@ -79,8 +79,8 @@ pub fn attend(
         let (entry, head, start) = (task / cuts / heads, task / cuts % heads, task % cuts * task_queries);
         let [channels, value_channels] = [depth, value_depth].map(|depth| head * depth..(head + 1) * depth);
         let tokens = entry * keys..(entry + 1) * keys;
-        let mut room = cpu.scratch(&[by_keys.words() + by_values.words() + band * stride])?;
-        let (key_words, rest) = room.split_at_mut(by_keys.words());
+        let mut scratch = cpu.scratch(&[by_keys.words() + by_values.words() + band * stride])?;
+        let (key_words, rest) = scratch.split_at_mut(by_keys.words());
         let (value_words, scores) = rest.split_at_mut(by_values.words());
         by_keys.pack_transposed(
             cpu,

@@ -7,11 +7,11 @@ use super::cuda::{self, Field, OrderedWeight};
 use super::layout::Layout;
 use super::{Filter, Geometry, OPS};
 use crate::cpu::epilogue::Activation;
-use crate::cpu::gemm::{self, Row, TILE};
 use crate::cpu::lists::ScratchList;
+use crate::cpu::matmul::{Left, Packed, Packing, Precision, multiply};
+use crate::cpu::rows::{Rows, RowsMut};
 use crate::cpu::{Cpu, Scratch, SharedSlice};
 use crate::cuda::{Floats, Gpu, Grid, twin};
-use crate::memory::host;
 use crate::ops::limits::SAMPLES;
 use crate::ops::standalone::Case;
 use crate::ops::window::Axis;
@@ -29,7 +29,7 @@ pub const MASKED_CONV: Declaration = Declaration {
     }),
     ..Declaration::new("MMCVMaskedConv2d", |attributes| {
         let MaskedConvParameters { padding } = MaskedConvParameters::parse(attributes)?;
-        Ok(Box::new(MaskedConv { padding, packed: None, ordered: None }))
+        Ok(Box::new(MaskedConv { padding, ordered: None }))
     })
 };
 
@@ -54,9 +54,7 @@ impl MaskedConvParameters {
 
 struct MaskedConv {
     padding: [usize; 2],
-    /// Present when the weight is a constant.
-    packed: Option<(Filter, Vec<f32>)>,
-    /// The same on a GPU.
+    /// Present on a GPU, when the weight is a constant.
     ordered: Option<OrderedWeight>,
 }
 
@@ -99,16 +97,15 @@ impl MaskedConv {
     }
 }
 
-fn pack(filter: Filter, weight: &[f32], packed: &mut [f32]) {
-    let depth = filter.channels * filter.taps();
-    gemm::pack(packed, depth, |row| &weight[row * depth..][..depth]);
-}
+/// The chosen pixels that are multiplied at once.
+const TILE: usize = 64;
+type Row = [f32; TILE];
 
 /// One image's tensors.
 struct Image<'a> {
     geometry: &'a Geometry,
     input: &'a [f32],
-    packed: &'a [f32],
+    weight: &'a [f32],
     bias: Option<&'a [f32]>,
 }
 
@@ -122,8 +119,24 @@ impl Image<'_> {
         let (chosen, output) = (&*chosen, SharedSlice::new(output));
         cpu.for_each(chosen.len().div_ceil(TILE), |tile| {
             let pixels = &chosen[tile * TILE..chosen.len().min((tile + 1) * TILE)];
-            let mut sums = cpu.scratch::<Row>(&[self.geometry.filter.output_channels])?;
-            gemm::product(cpu.level, self.packed, &self.panel(cpu, pixels)?, &mut sums, pixels.len());
+            let (filter, panel) = (self.geometry.filter, self.panel(cpu, pixels)?);
+            let packing = Packing::new(cpu.level, Precision::Exact, [panel.len(), pixels.len()]);
+            let mut words = cpu.scratch(&[packing.words()])?;
+            packing.pack(
+                cpu.level,
+                Rows::dense(panel.as_flattened(), TILE).columns(0..pixels.len()),
+                &mut words,
+            );
+            // With the weight on the left, the sums come out a channel at a time.
+            let mut sums = cpu.scratch::<Row>(&[filter.output_channels])?;
+            let (weight, mut product) =
+                (Rows::dense(self.weight, panel.len()), RowsMut::dense(sums.as_flattened_mut(), TILE));
+            multiply(
+                cpu,
+                Left::Stored(weight),
+                Packed { packing, words: &words },
+                &mut product.columns(0..pixels.len()),
+            )?;
             // A tile also clears what lies between it and the next.
             let start = if tile == 0 { 0 } else { pixels[0] };
             let end = chosen.get((tile + 1) * TILE).copied().unwrap_or(area);
@@ -181,39 +194,23 @@ impl Op for MaskedConv {
     fn prepare(&mut self, constants: &mut Constants) -> Result<()> {
         let Some(weight) = constants.get(WEIGHT) else { return Ok(()) };
         let filter = self.filter(weight.shape())?;
-        match constants.device {
-            Device::Cpu(cpu) => {
-                let mut packed = host::zeros(weight.len())?;
-                pack(filter, &weight.floats(&cpu)?, &mut packed);
-                self.packed = Some((filter, packed));
-            }
-            Device::Cuda { gpu, main } => {
-                // SAFETY: the filter has the weight's sizes.
-                self.ordered = Some(unsafe { OrderedWeight::new(gpu, filter, weight.gpu_floats()?, main) }?);
-            }
+        if let Device::Cuda { gpu, main } = constants.device {
+            // SAFETY: the filter has the weight's sizes.
+            self.ordered = Some(unsafe { OrderedWeight::new(gpu, filter, weight.gpu_floats()?, main) }?);
         }
         Ok(())
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let (cpu, geometry @ Geometry { filter, .. }) = (&call.device, self.geometry(call)?);
-        let mut packed_now;
-        let packed: &[f32] = match &self.packed {
-            Some((own, packed)) if *own == filter => packed,
-            _ => {
-                packed_now = cpu.scratch(call.input(WEIGHT)?.shape())?;
-                pack(filter, &call.floats(WEIGHT)?, &mut packed_now);
-                &packed_now
-            }
-        };
-        let (input, mask) = (call.floats(INPUT)?, call.floats(MASK)?);
+        let (input, mask, weight) = (call.floats(INPUT)?, call.floats(MASK)?, call.floats(WEIGHT)?);
         let bias = call.optional(BIAS).map(|_| call.floats(BIAS)).transpose()?;
         let area = (geometry.input[0] * geometry.input[1]).max(1);
         call.fill_floats(0, None, |output| {
             let images = input.chunks(filter.channels * area).zip(mask.chunks(area));
             images.zip(output.chunks_mut(filter.output_channels * area)).try_for_each(
                 |((input, mask), output)| {
-                    Image { geometry: &geometry, input, packed, bias: bias.as_deref() }
+                    Image { geometry: &geometry, input, weight: &weight, bias: bias.as_deref() }
                         .convolve(cpu, mask, output)
                 },
             )

@@ -64,11 +64,11 @@ pub fn normalize_sums(
 ) -> Result<()> {
     let (task_len, sums) = (VALUES_PER_TASK.next_multiple_of(rows.len.max(1)), sums.map(SharedSlice::new));
     cpu.for_each_chunk(output, task_len, |task, output| {
-        let mut room = cpu.scratch(&[rows.len])?;
+        let mut scratch = cpu.scratch(&[rows.len])?;
         dispatch!(cpu.level, simd => for (row, output) in output.chunks_mut(rows.len).enumerate() {
             let place = task * task_len + row * rows.len..task * task_len + (row + 1) * rows.len;
             // SAFETY: no other task has this row.
-            let sum = sums.as_ref().map_or(&mut *room, |sums| unsafe { sums.part(place.clone()) });
+            let sum = sums.as_ref().map_or(&mut *scratch, |sums| unsafe { sums.part(place.clone()) });
             let terms = sum.iter_mut().zip(&input[place.clone()]);
             match residual {
                 Some(residual) => terms.zip(&residual[place]).for_each(|((sum, x), y)| *sum = x + y),

@@ -264,6 +264,7 @@ impl Task<'_> {
             let reach = (POSITIONS - 1) * sums.pitch + halfway.len() * lanes;
             let source = sums.values[patch * sums.stride..][..reach].as_ptr();
             for (vector, lines) in halfway.iter_mut().enumerate() {
+                #[allow(clippy::needless_range_loop)]
                 for j in 0..6 {
                     let mut column = [zero; 6];
                     for (i, value) in column.iter_mut().enumerate() {
