@@ -42,7 +42,9 @@ def test_a_node_agrees_with_its_oracle(server, name, key):
     case = CASES[key]
     # A GPU's products round to TF32, in which these weights and pixels are exact, but not the samples.
     tolerance = 2e-3 if key.startswith("dcn") else 2e-5
-    assert_close(server.http.infer(server.load(name, case.model()), case.feed()), case.expected(), tolerance)
+    # Triton has no scalars.
+    feed = {port: np.atleast_1d(array) for port, array in case.feed().items()}
+    assert_close(server.http.infer(server.load(name, case.model()), feed), case.expected(), tolerance)
 
 
 @pytest.mark.parametrize("key", EXPORTS)

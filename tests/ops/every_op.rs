@@ -43,7 +43,9 @@ fn cases(load: Load, count: u64) -> impl Iterator<Item = (&'static Declaration, 
 fn an_op_leaves_sizes_unknown_only_as_it_declares() {
     for (op, case) in cases(USUAL, 4) {
         let dims = |input: &Tensor| input.shape().iter().copied().map(Dim::Fixed).collect();
-        let inputs = Shapes(case.tensors().iter().map(|input| input.as_ref().map(dims)).collect());
+        let mut inputs = Shapes(case.tensors().iter().map(|input| input.as_ref().map(dims)).collect());
+        // An absent last input would pass for one of unknown rank.
+        inputs.0.pop_if(|last| last.is_none());
         let outputs = case.build(op).unwrap().output_shapes(&inputs);
         let has_unknown = outputs.iter().any(|dims| dims.as_ref().unwrap().contains(&Dim::Unknown));
         let expected = match op.output_sizes {

@@ -115,7 +115,7 @@ impl Op for EitherForm {
 
     fn prepare(&mut self, constants: &mut Constants) -> Result<()> {
         match (constants.loaded().len(), constants.get(FOURTH).map(|fourth| fourth.shape().len())) {
-            (5.., _) | (_, Some(4)) => self.separate.prepare(constants),
+            (_, Some(4)) => self.separate.prepare(constants),
             (..=FOURTH, _) | (_, Some(_)) => self.joined.prepare(constants),
             _ => Ok(()),
         }

@@ -18,12 +18,20 @@ COLUMNS = ["rustops", "PyTorch", "ORT", "OpenVINO", "memory"]
 Row = tuple[str, dict[str, Trial]]
 
 
+def psa_gather(kind: int) -> oracles.Oracle:
+    """mmcv's CPU kernel makes a tensor for each value. This peer gathers by a table."""
+    y, x, seen_y, seen_x = np.indices((49,) * 4)
+    table = ((seen_y - y + 48) * 97 + seen_x - x + 48) * 49**2 + y * 49 + x
+    indices = torch.tensor((table if kind else table.transpose(2, 3, 0, 1)).ravel())
+    return lambda values, **_: values.flatten().index_select(0, indices)
+
+
 class Bench:
     def __init__(self, threads: int) -> None:
         self.threads = threads
 
     def trials(
-        self, op: str, oracle: oracles.Oracle, arrays: list[Array], types: str = "f", **attributes: Any
+        self, op: str, oracle: oracles.Oracle, arrays: list[Array], types: str = "f", /, **attributes: Any
     ) -> dict[str, Trial]:
         """`types` has a letter for each output. "memory" reads the inputs and writes the outputs."""
         inputs = {f"input{index}": array for index, array in enumerate(arrays)}
@@ -44,7 +52,7 @@ class Bench:
         return {"rustops": ours, "PyTorch": timed(in_pytorch), "memory": timed(touch)}
 
     def standard(
-        self, op: str, arrays: list[Array], rank: int, constants: int = 0, **attributes: Any
+        self, op: str, arrays: list[Array], rank: int, constants: int = 0, /, **attributes: Any
     ) -> dict[str, Trial]:
         """The last `constants` inputs are weights. No engine is charged for laying out the inputs."""
         inputs = {f"input{index}": np.ascontiguousarray(array) for index, array in enumerate(arrays)}
@@ -71,7 +79,7 @@ class Bench:
         own = self.trials("ROIAlign_TRT", oracles.roi_align, inputs, coordinate_transformation_mode=1, **bins)
         yield "ROIAlign_TRT, 20 masks", own | self.standard("RoiAlign", inputs, 4, **bins)
 
-        rois = proposals(1000, (800, 1216))[None, :, 1:] / np.float32([1216, 800] * 2)
+        rois = proposals(1000, (800, 1216))[None, :, 1:] / np.array([1216, 800] * 2, np.float32)
         inputs = [rois.clip(0, 1), *(features(1, 256, 200 >> level, 304 >> level) for level in range(4))]
         pyramid = {"pooled_size": 7, "image_size": [800, 1216], "fpn_scale": 224, "sampling_ratio": 0}
         own = self.trials(
@@ -80,14 +88,14 @@ class Bench:
         yield "PyramidROIAlign_TRT, 1,000 RoIs", own
 
     def bevformer(self) -> Iterator[Row]:
-        shapes = np.int64([[116, 200], [58, 100], [29, 50], [15, 25]])
+        shapes = np.array([[116, 200], [58, 100], [29, 50], [15, 25]], np.int64)
         inputs = [features(1, 30825, 8, 32), shapes, uniform(0, 1, 1, 9600, 1, 8)]
         inputs += [uniform(-4, 4, 1, 9600, 8, 64), features(1, 9600, 8, 32)]
         yield (
             "Attention, 9,600 queries",
             self.trials("MultiScaleDeformableAttnTRT", oracles.attention, inputs),
         )
-        inputs = [features(256, 200, 200), np.float32([7]), np.float32([100, 100])]
+        inputs = [features(256, 200, 200), np.array([7], np.float32), np.array([100, 100], np.float32)]
         yield "Rotate, 256 x 200 x 200", self.trials("RotateTRT", oracles.rotate, inputs, interpolation=1)
         x, grid = features(8, 32, 58, 100), uniform(-10, 10, 8, 2, 2500, 8)
         modes = {"interpolation_mode": 0, "padding_mode": 0, "align_corners": 0}
@@ -101,7 +109,7 @@ class Bench:
         rng = np.random.default_rng(0)
         cells = rng.choice(496 * 432, 12_000, replace=False)
         coords = np.stack([0 * cells, 0 * cells, cells // 432, cells % 432], -1).astype("i4")
-        inputs = [features(12_000, 64), coords, np.int32([12_000])]
+        inputs = [features(12_000, 64), coords, np.array([12_000], np.int32)]
         yield (
             "Pillars, 12,000",
             self.trials("PPScatterPlugin", oracles.scatter_pillars, inputs, dense_shape=[496, 432]),
@@ -123,7 +131,7 @@ class Bench:
             inputs = [features(1, 97 * 97, 49, 49)]
             yield (
                 f"PSAMask, {label}",
-                self.trials("MMCVPSAMask", oracles.psa_mask, inputs, psa_type=kind, mask_size=[97, 97]),
+                self.trials("MMCVPSAMask", psa_gather(kind), inputs, psa_type=kind, mask_size=[97, 97]),
             )
 
     def rarer(self) -> Iterator[Row]:
