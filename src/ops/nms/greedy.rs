@@ -121,8 +121,11 @@ pub fn suppress<O: Overlap>(
     locate: impl Fn(usize, usize) -> Coordinates,
     picks: &mut [Pick],
 ) -> Result<usize> {
-    /// Detectors put a handful of candidates on each object, so the first batch usually fills the output.
-    const CANDIDATES_PER_PICK: usize = 8;
+    /// Detectors put a handful of candidates on each object, so a first batch of the most usually fills the output.
+    /// It is smaller where reading the scores again would cost less than sorting too many.
+    const CANDIDATES_PER_PICK: [usize; 2] = [2, 8];
+    const READS_PER_SORTED: usize = 32;
+    const GROWTH: usize = 4;
     /// Boxes are fetched ahead of their comparisons, so that the waits for memory overlap.
     const STAGED: usize = 32;
     if picks.is_empty() {
@@ -134,7 +137,8 @@ pub fn suppress<O: Overlap>(
     let mut seen = cpu.scratch::<u32>(&[scores.classes])?;
     seen.fill(0);
     let mut allowed = rules.most_walked(scores.classes);
-    let (mut batch, mut count) = (CANDIDATES_PER_PICK * picks.len(), 0);
+    let [least, most] = CANDIDATES_PER_PICK.map(|candidates| candidates * picks.len());
+    let (mut batch, mut count) = ((scores.values.len() / READS_PER_SORTED).clamp(least, most), 0);
     let mut staged = [(Pick::zeroed(), Outline::default()); STAGED];
     while count < picks.len() {
         let keys = ranking.next(batch.min(allowed))?;
@@ -156,7 +160,7 @@ pub fn suppress<O: Overlap>(
             }
         }
         allowed -= keys.len();
-        batch *= CANDIDATES_PER_PICK;
+        batch *= GROWTH;
     }
     Ok(count)
 }
@@ -180,11 +184,14 @@ impl<'a, T: Pod + Send> Lists<'a, T> {
         // Parallel loops do not nest.
         let inner = Cpu { threads: if tasks == 1 { cpu.threads } else { 1 }, ..*cpu };
         let shared = parking_lot::Mutex::new(&mut *lens);
-        cpu.for_each_chunk(&mut items, capacity, |index, items| {
-            let len = task(&inner, index, items)?;
-            shared.lock()[index] = len;
-            Ok(())
-        })?;
+        let run = |index, items: &mut [T]| task(&inner, index, items).map(|len| shared.lock()[index] = len);
+        match cpu.threads {
+            1 => items
+                .chunks_mut(capacity.max(1))
+                .enumerate()
+                .try_for_each(|(index, items)| run(index, items))?,
+            _ => cpu.for_each_chunk(&mut items, capacity, run)?,
+        }
         Ok(Self { items, lens, capacity })
     }
 

@@ -5,7 +5,7 @@ use fearless_simd::dispatch;
 
 use super::greedy::{Kept, Lists, Pick, suppress};
 use super::overlap::{Kind, Overlap, Rotated, Upright, coordinates, corners_around};
-use super::ranking::{Ranking, Scores, any_reaches, score_of};
+use super::ranking::{Ranking, Scores, score_of, so_many_reach};
 use super::{BOXES, Rules, SCORES, Threshold, cuda, examples};
 use crate::cpu::Cpu;
 use crate::cuda::Gpu;
@@ -89,6 +89,15 @@ fn most_kept(
     limit.check(&[comparisons]).map(|()| most)
 }
 
+/// Only the calling thread, for work that would be over by the time another woke.
+fn worthwhile_threads<'a>(cpu: Cpu<'a>, scores: &[f32], threshold: Threshold) -> Cpu<'a> {
+    const FEW_SCORES: usize = 1 << 16;
+    const FEW_CANDIDATES: usize = 1 << 10;
+    let is_shared = cpu.threads > 1
+        && (scores.len() > FEW_SCORES || so_many_reach(&cpu, scores, threshold, FEW_CANDIDATES));
+    Cpu { threads: if is_shared { cpu.threads } else { 1 }, ..cpu }
+}
+
 /// Writes a row for each item: its image, its class, and then what `describe` gives.
 fn write_rows<T: Pod + Send, const MORE: usize>(
     call: &Call<Cpu>,
@@ -136,14 +145,15 @@ impl Op for Listing {
         let [images, classes, count] = self.sizes(call)?;
         let (boxes, scores) = (call.floats(BOXES)?, call.floats(SCORES)?);
         let kept = most_kept(call, &scores, [count, self.keep], self.rules.score, |passing| passing)?;
-        let picks = Lists::collect(&call.device, [images * classes, kept], |cpu, task, picks| {
+        let cpu = worthwhile_threads(call.device, &scores, self.rules.score);
+        let picks = Lists::collect(&cpu, [images * classes, kept], |cpu, task, picks| {
             let locate = |index, _| {
                 let given = coordinates(&boxes, self.kind.width(), task / classes * count + index);
                 if self.is_centred { corners_around(given) } else { given }
             };
             let scores = Scores::of_one_class(&scores[task * count..][..count]);
             // Most classes are not in the picture, and need no scratch space.
-            if !any_reaches(cpu, scores.values, self.rules.score) {
+            if !so_many_reach(cpu, scores.values, self.rules.score, 1) {
                 return Ok(0);
             }
             match self.kind {

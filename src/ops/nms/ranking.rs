@@ -37,16 +37,17 @@ pub fn end_of_keys(threshold: Threshold) -> Key {
     if threshold.value.is_nan() { 0 } else { rank << 32 }
 }
 
-/// Whether any score is at least the threshold's value, as each that passes is.
-pub fn any_reaches(cpu: &Cpu, scores: &[f32], threshold: Threshold) -> bool {
-    let (groups, tail) = scores.as_chunks();
+/// Whether `count` scores or more are at least the threshold's value, as each that passes is.
+pub fn so_many_reach(cpu: &Cpu, scores: &[f32], threshold: Threshold, count: usize) -> bool {
+    let ((groups, tail), mut found) = (scores.as_chunks(), 0);
     dispatch!(cpu.level, simd => {
         for values in groups {
-            if reaching(simd, values, threshold.value) != 0 {
+            found += reaching(simd, values, threshold.value).count_ones() as usize;
+            if found >= count {
                 return true;
             }
         }
-        tail.iter().any(|&score| score >= threshold.value)
+        found + tail.iter().filter(|&&score| score >= threshold.value).count() >= count
     })
 }
 
