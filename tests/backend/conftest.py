@@ -25,7 +25,7 @@ def ops_run(each_server, name):
 
 @pytest.fixture
 def packed_ops(ops_run):
-    """`ops_run`, for a test that expects our layers. It leaves out the Transposes at their edges, unless asked.
+    """`ops_run`, for a test that expects our layers. Only with `edges` does it count their Transposes.
 
     A CPU on which they are not used skips the rest of that test.
     """

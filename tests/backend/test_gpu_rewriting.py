@@ -5,7 +5,6 @@ They run on CPU instances as a rehearsal, or on the GPU where there is one.
 
 import json
 import os
-from functools import partial
 
 import numpy as np
 import onnx
