@@ -31,6 +31,10 @@ impl Case {
         self.attribute(name, Attribute::Floats(vec![value]))
     }
 
+    pub fn text(self, name: &'static str, value: &str) -> Self {
+        self.attribute(name, Attribute::Text(value.to_owned()))
+    }
+
     /// Sets an attribute, replacing any of that name.
     pub fn attribute(mut self, name: &'static str, value: Attribute) -> Self {
         self.attributes.retain(|(other, _)| *other != name);
