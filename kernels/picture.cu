@@ -20,7 +20,8 @@ KERNEL(normalize_picture, NormalizePicture) {
     for (int plane = 0; plane < 3; plane++) {
         if (plane >= p.channels) break;
         int channel = p.is_bgr ? p.channels - 1 - plane : plane;
-        float value = is_inside ? (p.pixels[pixel + channel] - p.mean[plane]) / p.deviation[plane] : p.fill[plane];
+        float value = p.fill[plane];
+        if (is_inside) value = (p.pixels[pixel + channel] - p.mean[plane]) / p.deviation[plane];
         p.planes.set(plane * area + at, value);
     }
 }

@@ -47,6 +47,8 @@ ROTATED_NMS = {
     "pre_top_k": 3000,
     "keep_top_k": 2000,
 }
+# Parts of the names of mmseg's backbones that have attention.
+TRANSFORMERS = ("Transformer", "BEiT", "MAE", "PCPVT", "SVT")
 RESIZES = ("Resize", "ResizeEdge")
 
 
@@ -89,15 +91,22 @@ def deploy_config(model: Config, backend: str) -> Config:
     elif task == "Segmentation":
         axes["output"] = {0: "batch", 2: "height", 3: "width"}
     settings: dict[str, Any] = {"type": codebase, "task": task}
-    onnx = {"type": "onnx", "save_file": "end2end.onnx", "opset_version": OPSET, "input_shape": None}
+    onnx: dict[str, Any] = {
+        "type": "onnx",
+        "save_file": "end2end.onnx",
+        "opset_version": OPSET,
+        "input_shape": None,
+    }
     onnx.update(input_names=["input"], output_names=list(outputs), keep_initializers_as_inputs=False)
     if "dets" in outputs:
         nms = {**NMS, **(ROTATED_NMS if codebase == "mmrotate" else {}), "export_postprocess_mask": False}
         settings.update(model_type="end2end", post_processing=nms)
     if codebase == "mmyolo":
         settings["module"] = ["mmyolo.deploy"]
-    # mmdeploy can trace RTMDet-Ins only at one size, which its padding gives every picture.
-    if "RTMDetIns" not in model.model.get("bbox_head", {}).get("type", ""):
+    # These two can be traced only at one size. RTMDet-Ins pads every picture to its own.
+    if task == "Segmentation" and any(part in model.model.backbone.type for part in TRANSFORMERS):
+        onnx["input_shape"] = list(model.model.data_preprocessor.size)[::-1]
+    elif "RTMDetIns" not in model.model.get("bbox_head", {}).get("type", ""):
         onnx["dynamic_axes"] = axes
     return Config({"onnx_config": onnx, "codebase_config": settings, "backend_config": {"type": backend}})
 

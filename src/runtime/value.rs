@@ -40,9 +40,12 @@ impl Value {
         let Region { address, len, place } = self.region;
         // A run may write to a borrowed value.
         let is_readable = place == Place::Host && !self.is_borrowed && self.dtype != DType::String;
-        // SAFETY: the run has filled the region, which holds still while `self` lives.
-        is_readable
-            .then(|| if len == 0 { &[][..] } else { unsafe { std::slice::from_raw_parts(address, len) } })
+        match len {
+            _ if !is_readable => None,
+            0 => Some(&[]),
+            // SAFETY: the run has filled the region, which holds still while `self` lives.
+            _ => Some(unsafe { std::slice::from_raw_parts(address, len) }),
+        }
     }
 
     /// Whether its memory is the caller's, and so outlasts the value.

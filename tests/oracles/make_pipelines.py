@@ -169,7 +169,7 @@ def tasks():
         resized(TINY, TINY, task=("LinearClsHead", {"topk": 3}), **giving(lambda _: floats(rng.random(20)))),
     )
     detector = {"score_thr": 0.05}
-    yield "boxes", resized(WIDE, task=("ResizeBBox", detector), outputs=boxes)
+    yield "boxes", resized(WIDE, task=("ResizeBBox", detector | {"min_bbox_size": 12}), outputs=boxes)
     yield "yolo_boxes", lettered(TALL, task=("ResizeBBox", detector), outputs=boxes)
     task = "ResizeInstanceMask", detector | {"rcnn": {}}
     yield "box_masks", resized(WIDE, task=task, outputs=lambda tensor: boxes(tensor, (14, 14)))

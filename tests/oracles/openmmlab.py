@@ -43,10 +43,13 @@ def classes(outputs, noted, params):
 
 def detections(outputs, noted, params):
     """As mmdet's and mmyolo's heads rescale theirs."""
-    kept = outputs["dets"][:, 4] > params["score_thr"]
     top, _, left, _ = noted.get("pad_param", [0] * 4)
     scale = np.multiply(noted["scale_factor"], noted.get("scale_factor_origin", 1))
-    boxes = ((outputs["dets"][kept, :4] - [left, top] * 2) / np.tile(scale, 2)).astype(np.float32)
+    boxes = ((outputs["dets"][:, :4] - [left, top] * 2) / np.tile(scale, 2)).astype(np.float32)
+    kept = outputs["dets"][:, 4] > params["score_thr"]
+    if "min_bbox_size" in params and "rcnn" not in params:
+        kept &= (boxes[:, 2:] - boxes[:, :2]).min(1) > params["min_bbox_size"]
+    boxes = boxes[kept]
     height, width = noted["ori_shape"][:2]
     found = {"scores": outputs["dets"][kept, 4], "labels": outputs["labels"][kept]}
     if "masks" in outputs:

@@ -23,7 +23,7 @@ pub struct Mapping {
 }
 
 impl Mapping {
-    pub fn to_picture(&self, point: Point) -> Point {
+    pub fn to_picture(self, point: Point) -> Point {
         [0, 1].map(|axis| ((f64::from(point[axis]) - self.offset[axis]) / self.scale[axis]) as f32)
     }
 }

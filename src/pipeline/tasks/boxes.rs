@@ -4,6 +4,7 @@ use super::masks::Masks;
 use super::{Output, Source, Task, View};
 use crate::Result;
 use crate::pipeline::geometry::{Rectangle, clockwise};
+use crate::pipeline::params::setting;
 use crate::pipeline::{Field, Findings, parallel};
 use crate::settings::Settings;
 
@@ -17,7 +18,8 @@ pub enum Extra {
 
 pub struct Detector {
     threshold: f32,
-    least_side: f32,
+    /// What both of a box's sides must pass.
+    least_side: Option<f32>,
     extra: Extra,
 }
 
@@ -58,7 +60,9 @@ fn detections<const N: usize>(
 impl Detector {
     pub fn read(source: Source, extra: Extra, settings: &mut Settings) -> Result<Self> {
         let threshold = source.threshold(settings, "score_thr", 0.0)?;
-        Ok(Self { threshold, least_side: source.params.or_set(settings, "min_bbox_size", 0.0)?, extra })
+        // An R-CNN's is that of its proposals.
+        let own = source.params.get("min_bbox_size")?.filter(|_| source.params.0["rcnn"].is_null());
+        Ok(Self { threshold, least_side: setting(settings, "min_bbox_size")?.or(own), extra })
     }
 
     /// With their corners in the picture's coordinates, though maybe outside it.
@@ -68,9 +72,9 @@ impl Detector {
         for corner in kept.iter_mut().flat_map(|own| own.values.as_chunks_mut::<2>().0) {
             *corner = view.plan.mapping.to_picture(*corner);
         }
-        kept.retain(|own| {
-            let [left, top, right, bottom] = clamped(own, view);
-            (right - left).min(bottom - top) >= self.least_side.max(0.0)
+        kept.retain(|Detection { values: [left, top, right, bottom, _], .. }| {
+            let side = (right - left).min(bottom - top);
+            side >= 0.0 && self.least_side.is_none_or(|least| side > least)
         });
         Ok(kept)
     }
