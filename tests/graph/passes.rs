@@ -72,7 +72,7 @@ fn a_pass_that_declines_says_why_unless_another_takes_the_node() {
 /// Separate analyses once kept separate lists of ops, and one that a list lacked stopped a rewrite.
 #[test]
 fn a_rewrite_sees_through_any_element_wise_op() {
-    for op in ["Softplus", "Mish", "HardSwish", "Cos", "Selu"] {
+    for op in ["Softplus", "Mish", "Tanh", "Cos", "Selu"] {
         let mut model = model(vec![
             node("DeformConv", &["x", "weight", "x"], "a"),
             node(op, &["a"], "b"),

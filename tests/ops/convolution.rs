@@ -233,7 +233,7 @@ fn a_weight_that_the_graph_holds_packed_gives_the_same_bits() {
 fn slices_and_spreads_that_do_not_fit_are_named() {
     let zeros = |shape: &[usize]| HostTensor::new(shape, &vec![0f32; shape.iter().product()]);
     let case = Case::default().input(zeros(&[1, 2, 2, 4])).input(zeros(&[6, 1, 1, 4])).input(zeros(&[6]));
-    assert_refused(OP, &case.clone().attribute("precision", text("rough")), &["'exact' or 'fast'"]);
+    assert_refused(OP, &case.clone().attribute("precision", text("rough")), &["exact or fast"]);
     for (case, cause) in [
         (case.clone().ints("slices", &[1, 4]), "no channels 1..5"),
         (case.clone().ints("spread", &[2, 2]), "cannot be spread"),

@@ -6,7 +6,7 @@ use rustops::Result;
 use rustops::cpu::{Cpu, Host, SerialHost};
 use rustops::error::Kind;
 use rustops::ops::standalone::Case;
-use rustops::ops::{Attribute, Call, Outputs, find, private_registry};
+use rustops::ops::{Attribute, Call, Outputs, find};
 use rustops::tensor::{DType, HostTensor};
 
 use crate::common::{Expected, assert_outputs, assert_refused};

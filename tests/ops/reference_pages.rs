@@ -39,7 +39,8 @@ fn attribute_names(op: &Declaration) -> Vec<String> {
         let blamed = asked.iter_mut().rfind(|(name, _)| error.message.contains(&format!("'{name}'")));
         blamed.unwrap_or_else(|| panic!("{}: {error}", op.name)).1 += 1;
     }
-    asked.into_inner().into_iter().map(|(name, _)| name).collect()
+    // Only the passes write this one.
+    asked.into_inner().into_iter().map(|(name, _)| name).filter(|name| name != "channels_last").collect()
 }
 
 #[test]

@@ -97,14 +97,28 @@ fn is_well_formed<'a>(graph: &'a Graph, outer: &HashSet<&'a str>) -> bool {
 }
 
 #[test]
-fn the_patterns_are_well_formed_and_fire_every_pass() {
+fn the_patterns_are_well_formed_and_fire_the_passes() {
     let mut fired = HashSet::new();
     for pattern in patterns::ALL {
         assert!(is_well_formed(&pattern().graph, &HashSet::new()));
         let rewrites = load(pattern().write_to_bytes().unwrap()).unwrap();
         fired.extend(rewrites.into_iter().map(|rewrite| rewrite.description));
     }
-    // Four passes need a CPU on which plain convolutions are taken over.
-    let takes_convolutions = fired.iter().any(|description| description.starts_with("Conv runs"));
-    assert_eq!(fired.len(), if takes_convolutions { 12 } else { 8 }, "{fired:#?}");
+    let always = [
+        "traced deformable",
+        "DeformConv",
+        "GridSample",
+        "RoiAlign",
+        "LayerNorm",
+        "offsets",
+        "BatchNorm",
+        "an activ",
+        "an output",
+    ];
+    // These need a CPU on which plain convolutions are taken over.
+    let layers =
+        ["a convolution", "MatMul", "attention", "a residual Add is", "a residual Add after", "a layer"];
+    let has_fired = |start: &&str| fired.iter().any(|description| description.starts_with(start));
+    assert!(always.iter().all(has_fired), "{fired:#?}");
+    assert!(layers.iter().all(has_fired) || !has_fired(&layers[0]), "{fired:#?}");
 }

@@ -5,8 +5,16 @@ use rustops::graph::onnx::{Attribute, Function, Graph, Model, Node, Opset, Value
 use rustops::graph::values::from_host;
 use rustops::tensor::{DType, HostTensor};
 
-pub const ALL: &[fn() -> Model] =
-    &[convolutions, deformable, samplers, || attention(false), || attention(true), detector, control_flow];
+pub const ALL: &[fn() -> Model] = &[
+    convolutions,
+    transformer,
+    deformable,
+    samplers,
+    || attention(false),
+    || attention(true),
+    detector,
+    control_flow,
+];
 
 #[derive(Default)]
 struct Builder(Graph);
@@ -100,8 +108,8 @@ fn ours(op: &str, inputs: &[&str]) -> Node {
 
 fn convolutions() -> Model {
     let mut b = Builder::default();
-    let (x, weight, list) = (b.input(DType::F32, &[2, 6, 6]), b.weight(&[2, 2, 3, 3]), b.weight(&[2]));
-    let (scale, bound, up) = (b.weight(&[2, 1, 1]), b.weight(&[]), b.weight(&[2, 3, 2, 2]));
+    let (x, weight, list) = (b.input(DType::F32, &[4, 6, 6]), b.weight(&[4, 4, 3, 3]), b.weight(&[4]));
+    let (scale, bound, up) = (b.weight(&[4, 1, 1]), b.weight(&[]), b.weight(&[4, 3, 2, 2]));
     let first = b.add(node("Conv", &[&x, &weight]).with("pads", [1; 4]).with("group", 1));
     let normal = b.op("BatchNormalization", &[&first, &list, &list, &list, &list]);
     let active = b.op("Relu", &[&normal]);
@@ -116,10 +124,30 @@ fn convolutions() -> Model {
     let mean = b.with_lists("ReduceMean", &gated, &[&[1]]);
     let large = b.add(node("ConvTranspose", &[&clipped, &up]).with("strides", [2, 2]));
     let leaky = b.op("LeakyRelu", &[&large]);
-    // With a deformable one in the graph, even narrow convolutions are taken over.
     let deformed = b.add(ours("MMCVDeformConv2d", &[&x, &x, &weight]));
     let shifted = b.op("Add", &[&deformed, &scale]);
     b.model(&[&mean, &leaky, &shifted])
+}
+
+fn transformer() -> Model {
+    let mut b = Builder::default();
+    let (x, matrix, list) = (b.input(DType::F32, &[5, 8]), b.weight(&[8, 8]), b.weight(&[8]));
+    let normal = b.op("LayerNormalization", &[&x, &list, &list]);
+    let [query, key, value] = [[0, 2, 1, 3], [0, 2, 3, 1], [0, 2, 1, 3]].map(|order| {
+        let tokens = b.op("MatMul", &[&normal, &matrix]);
+        let heads = b.with_lists("Reshape", &tokens, &[&[0, 0, 2, 4]]);
+        b.transpose(&heads, &order)
+    });
+    let (scores, mask) = (b.op("MatMul", &[&query, &key]), b.weight(&[5, 5]));
+    let masked = b.op("Add", &[&scores, &mask]);
+    let weights = b.op("Softmax", &[&masked]);
+    let mixed = b.op("MatMul", &[&weights, &value]);
+    let by_token = b.transpose(&mixed, &[0, 2, 1, 3]);
+    let merged = b.with_lists("Reshape", &by_token, &[&[0, 0, 8]]);
+    let product = b.op("MatMul", &[&merged, &matrix]);
+    let active = b.op("Relu", &[&product]);
+    let sum = b.op("Add", &[&active, &x]);
+    b.model(&[&sum])
 }
 
 fn deformable() -> Model {
