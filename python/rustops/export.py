@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import argparse
 import copy
+import importlib
 import json
 import tempfile
 from pathlib import Path
@@ -17,6 +18,7 @@ import numpy as np
 import torch
 from mmdeploy.apis import build_task_processor
 from mmdeploy.apis.pytorch2onnx import torch2onnx
+from mmdeploy.apis.utils import utils as api_utils
 from mmdeploy.backend.sdk.export_info import export2SDK
 from mmengine import Config
 
@@ -112,6 +114,8 @@ def deploy_config(model: Config, backend: str) -> Config:
 
 
 def mend_mmdeploy(codebase: str) -> None:
+    # It insists on a GPU for TensorRT, though only building an engine needs one.
+    api_utils.check_backend_device = lambda *_, **__: None
     if codebase in ("mmdet", "mmyolo"):
         from mmdet.models.task_modules import MlvlPointGenerator
 
@@ -154,11 +158,10 @@ def restore_params(params: dict[str, Any], model: Config, network: Any) -> None:
 
 def dataset_classes(model: Config) -> Any:
     """For a checkpoint that does not name them."""
-    from mmengine.registry import DATASETS
-
+    datasets = importlib.import_module(f"{model.default_scope}.registry").DATASETS
     dataset = model.test_dataloader.dataset
     own = (dataset.get("metainfo") or {}).get("classes") or dataset.get("classes")
-    return own or getattr(DATASETS.get(dataset.type), "METAINFO", {}).get("classes")
+    return own or getattr(datasets.get(dataset.type), "METAINFO", {}).get("classes")
 
 
 def sample_picture(folder: str) -> str:
