@@ -42,7 +42,9 @@ pub fn activate(name: &str, x: f64) -> f64 {
 
 /// By the series 1/2 + density(x) * (x + x^3/3 + x^5/(3*5) + ...).
 fn normal_share_below(x: f64) -> f64 {
-    let x = x.clamp(-8.0, 8.0);
+    if x.abs() > 8.0 {
+        return f64::from(x > 0.0);
+    }
     let terms = (1..).scan(x, |term, n| Some(std::mem::replace(term, *term * x * x / f64::from(2 * n + 1))));
     let series: f64 = terms.take_while(|term| term.abs() > 1e-17).sum();
     0.5 + series * (-x * x / 2.0).exp() / std::f64::consts::TAU.sqrt()
