@@ -95,7 +95,10 @@ NEAR_MISSES = {
     "another_axis": ("ArgMax", lambda net: labels(net, resize(net, "x"), axis=2)),
     "softmax_of_rows": ("Softmax", lambda net: labels(net, net.op("Softmax", resize(net, "x"), axis=3))),
     "cubic": ("Resize", lambda net: labels(net, resize(net, "x", mode="cubic"))),
-    "more_channels": ("Resize", lambda net: labels(net, resize(net, "x", (1, 2, 2, 2), "nearest", "asymmetric"))),
+    "more_channels": (
+        "Resize",
+        lambda net: labels(net, resize(net, "x", (1, 2, 2, 2), "nearest", "asymmetric")),
+    ),
     "channels_last_file": ("Resize", lambda net: (resize(net, "x", (1, 2, 2, 1)), np.float32)),
     "many_thresholds": ("Greater", lambda net: above(net, resize(net, "x"), np.linspace(0, 1, 40))),
     "less": ("Less", lambda net: above(net, resize(net, "x"), op="Less")),
