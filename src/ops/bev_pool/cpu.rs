@@ -68,39 +68,50 @@ fn pool_by<T: Pod + Into<i64> + Sync>(
     let longer = with_slack(cpu, &feat, sizes.channels)?;
     let (depth, feat) = (&*depth, longer.as_deref().unwrap_or(&feat));
     let names = [RANKS_DEPTH, RANKS_FEAT].map(|input| call.name(input));
-    let sum_cells = |task: usize, output: &mut [f32]| {
-        for (&[start, end], output) in
-            cells[task * TASK_CELLS..].iter().zip(output.chunks_exact_mut(sizes.channels))
-        {
-            let points = start as usize..end as usize;
-            check_ranks(names[0], depth_ranks, points.clone(), sizes.depths)?;
-            check_ranks(names[1], feat_ranks, points.clone(), sizes.pixels)?;
-            let interval = Interval {
-                depth,
-                depth_ranks: &depth_ranks[points.clone()],
-                feat_ranks: &feat_ranks[points],
-            };
-            dispatch!(cpu.level, simd => sum_pixels(simd, feat, sizes.pixels, &interval, output));
-        }
+    let sum_cell = |[start, end]: [u32; 2], output: &mut [f32]| {
+        let points = start as usize..end as usize;
+        check_ranks(names[0], depth_ranks, points.clone(), sizes.depths)?;
+        check_ranks(names[1], feat_ranks, points.clone(), sizes.pixels)?;
+        let interval =
+            Interval { depth, depth_ranks: &depth_ranks[points.clone()], feat_ranks: &feat_ranks[points] };
+        dispatch!(cpu.level, simd => sum_pixels(simd, feat, sizes.pixels, &interval, output));
         Ok(())
     };
-    if !sizes.has_channels_first {
-        return cpu.for_each_chunk(output, TASK_CELLS * sizes.channels, sum_cells);
+    if sizes.has_channels_first {
+        return write_planes(cpu, sizes.channels, &cells, sum_cell, output);
     }
+    cpu.for_each_chunk(output, TASK_CELLS * sizes.channels, |task, output| {
+        let mut own = cells[task * TASK_CELLS..].iter().zip(output.chunks_exact_mut(sizes.channels));
+        own.try_for_each(|(&cell, output)| sum_cell(cell, output))
+    })
+}
+
+/// Writes an output whose channels come first. Most cells of a volume are empty, so only the others are summed.
+fn write_planes(
+    cpu: &Cpu,
+    channels: usize,
+    cells: &[[u32; 2]],
+    sum_cell: impl Fn([u32; 2], &mut [f32]) -> Result<()> + Sync,
+    output: &mut [f32],
+) -> Result<()> {
+    /// Long runs of zeros are the quickest to write.
+    const RUN: usize = 1 << 14;
     let output = SharedSlice::new(output);
-    cpu.for_each(sizes.cells.div_ceil(TASK_CELLS), |task| {
-        let own = &cells[task * TASK_CELLS..sizes.cells.min((task + 1) * TASK_CELLS)];
-        let mut sums = cpu.scratch(&[own.len(), sizes.channels])?;
-        sum_cells(task, &mut sums)?;
-        // Most cells of a volume are empty.
+    cpu.for_each(cells.len().div_ceil(RUN), |task| {
+        let own = &cells[task * RUN..cells.len().min((task + 1) * RUN)];
         let mut filled = ScratchList::new(cpu, &[own.len()])?;
         filled.extend((0..own.len()).filter(|&cell| own[cell] != [0; 2]));
-        for channel in 0..sizes.channels {
-            let start = channel * sizes.cells + task * TASK_CELLS;
+        let mut sums = cpu.scratch(&[filled.len(), channels])?;
+        filled
+            .iter()
+            .zip(sums.chunks_mut(channels))
+            .try_for_each(|(&cell, sums)| sum_cell(own[cell], sums))?;
+        for channel in 0..channels {
+            let start = channel * cells.len() + task * RUN;
             // SAFETY: no other task has these cells.
-            let plane = unsafe { output.part(start..start + own.len()) };
-            plane.fill(0.0);
-            filled.iter().for_each(|&cell| plane[cell] = sums[cell * sizes.channels + channel]);
+            let run = unsafe { output.part(start..start + own.len()) };
+            run.fill(0.0);
+            filled.iter().zip(sums.chunks(channels)).for_each(|(&cell, sums)| run[cell] = sums[channel]);
         }
         Ok(())
     })

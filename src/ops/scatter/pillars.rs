@@ -15,8 +15,8 @@ const FEATURES: usize = 0;
 const COORDS: usize = 1;
 const COUNTS: usize = 2;
 
-/// Cells that one task writes, in every channel.
-const TASK_CELLS: usize = 4096;
+/// Cells that one task writes, in every channel. Long runs of zeros are the quickest to write.
+const TASK_CELLS: usize = 1 << 15;
 /// ScatterBEV's parameters, of which the last is the count.
 const PARAMS: usize = 5;
 
