@@ -9,7 +9,7 @@ from contextlib import closing
 import numpy as np
 from tritonclient.utils import InferenceServerException
 
-from demo import MODEL, REPOSITORY
+from demo import PIPELINE, REPOSITORY
 from demo.pages import random_page
 from harness.client import PROTOCOLS, Client
 from harness.graphs import Tensors
@@ -31,7 +31,7 @@ def samples(client: Client) -> list[Sample]:
     found: list[Sample] = [(b"", "empty"), (bytes(range(256)), "not a JPEG")]
     for seed, ((kind, options), size) in enumerate(itertools.product(KINDS, SIZES)):
         file = encoded(random_page(seed).image.crop((0, 0, *size)), kind, **options)
-        found += [(file, client.infer(MODEL, request(file)))] * 3 + [
+        found += [(file, client.infer(PIPELINE, request(file)))] * 3 + [
             (file[: len(file) * 2 // 3], f"the {kind} file is")
         ]
     return found
@@ -39,7 +39,7 @@ def samples(client: Client) -> list[Sample]:
 
 def outcome(client: Client, file: bytes, wanted: Tensors | str) -> str:
     try:
-        answer = client.infer(MODEL, request(file))
+        answer = client.infer(PIPELINE, request(file))
     except InferenceServerException as refusal:
         return "refused" if isinstance(wanted, str) and wanted in refusal.message() else refusal.message()
     is_right = isinstance(wanted, dict) and all(np.array_equal(answer[name], wanted[name]) for name in wanted)
