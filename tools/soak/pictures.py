@@ -29,8 +29,9 @@ Sample = tuple[bytes, Tensors | str]
 
 def samples(client: Client) -> list[Sample]:
     found: list[Sample] = [(b"", "empty"), (bytes(range(256)), "not a JPEG")]
-    for seed, ((kind, options), size) in enumerate(itertools.product(KINDS, SIZES)):
-        file = encoded(random_page(seed).image.crop((0, 0, *size)), kind, **options)
+    page = random_page(0).image
+    for at, ((kind, options), size) in enumerate(itertools.product(KINDS, SIZES)):
+        file = encoded(page.crop((9 * at, 7 * at, 9 * at + size[0], 7 * at + size[1])), kind, **options)
         found += [(file, client.infer(PIPELINE, request(file)))] * 3 + [
             (file[: len(file) * 2 // 3], f"the {kind} file is")
         ]
