@@ -43,7 +43,11 @@ def outcome(client: Client, file: bytes, wanted: Tensors | str) -> str:
         answer = client.infer(PIPELINE, request(file))
     except InferenceServerException as refusal:
         return "refused" if isinstance(wanted, str) and wanted in refusal.message() else refusal.message()
-    is_right = isinstance(wanted, dict) and all(np.array_equal(answer[name], wanted[name]) for name in wanted)
+    # A stacked run may round a score's last bit the other way.
+    is_right = isinstance(wanted, dict) and all(
+        answer[name].shape == own.shape and np.allclose(answer[name], own, rtol=0, atol=1e-6)
+        for name, own in wanted.items()
+    )
     return "right" if is_right else "a wrong answer"
 
 
