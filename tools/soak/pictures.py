@@ -29,8 +29,9 @@ Sample = tuple[bytes, Tensors | str]
 
 def samples(client: Client) -> list[Sample]:
     found: list[Sample] = [(b"", "empty"), (bytes(range(256)), "not a JPEG")]
-    for seed, ((kind, options), size) in enumerate(itertools.product(KINDS, SIZES)):
-        file = encoded(random_page(seed).image.crop((0, 0, *size)), kind, **options)
+    page = random_page(0).image
+    for at, ((kind, options), size) in enumerate(itertools.product(KINDS, SIZES)):
+        file = encoded(page.crop((9 * at, 7 * at, 9 * at + size[0], 7 * at + size[1])), kind, **options)
         found += [(file, client.infer(PIPELINE, request(file)))] * 3 + [
             (file[: len(file) * 2 // 3], f"the {kind} file is")
         ]
@@ -42,7 +43,11 @@ def outcome(client: Client, file: bytes, wanted: Tensors | str) -> str:
         answer = client.infer(PIPELINE, request(file))
     except InferenceServerException as refusal:
         return "refused" if isinstance(wanted, str) and wanted in refusal.message() else refusal.message()
-    is_right = isinstance(wanted, dict) and all(np.array_equal(answer[name], wanted[name]) for name in wanted)
+    # A stacked run may round a score's last bit the other way.
+    is_right = isinstance(wanted, dict) and all(
+        answer[name].shape == own.shape and np.allclose(answer[name], own, rtol=0, atol=1e-6)
+        for name, own in wanted.items()
+    )
     return "right" if is_right else "a wrong answer"
 
 
