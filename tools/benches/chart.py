@@ -5,7 +5,7 @@ import itertools
 
 from harness import paths
 
-COLOURS = {"rustops": "#c2410c", "ORT": "#64748b", "OpenVINO": "#94a3b8", "ORT + mmdeploy": "#cbd5e1"}
+COLOURS = {"exact": "#c2410c", "fast": "#fb923c", "ORT": "#64748b", "OpenVINO": "#94a3b8"}
 LEFT, WIDTH, BAR = 220, 330, 16
 
 
@@ -13,7 +13,7 @@ def first_table() -> dict[str, dict[str, str]]:
     lines = (paths.ROOT / "docs/benchmarks.md").read_text().splitlines()
     table = itertools.takewhile(bool, itertools.dropwhile(lambda line: not line.startswith("|"), lines))
     header, _, *rows = ([cell.strip() for cell in line.split("|")[1:-1]] for line in table)
-    return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows}
+    return {row[0]: dict(zip(header[1:], row[1:], strict=True)) for row in rows if row[1]}
 
 
 def main() -> None:
