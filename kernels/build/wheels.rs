@@ -1,4 +1,4 @@
-//! Compiles kernels that load from driver 525 on, with the wheels in requirements/cuda12.txt.
+//! Compiles kernels that load from driver 525 on, with the wheels in tools/requirements/cuda12.txt.
 //!
 //! PyPI has no nvcc 12, so its steps are taken here: NVRTC writes PTX, ptxas assembles that for each
 //! architecture, and nvFatbin packs it all.
