@@ -6,7 +6,9 @@ use fearless_simd::prelude::*;
 use super::standalone::Case;
 use super::{Call, Declaration, Dim, Op, Port, Shapes};
 use crate::cpu::Cpu;
-use crate::cpu::simd::{lanes, load, store};
+use crate::cpu::rows::{Rows, RowsMut};
+use crate::cpu::simd::{MAX_LANES, lanes, load, store};
+use crate::cpu::transpose::transpose_block;
 use crate::cuda::{BLOCK, Floats, Gpu, Grid, Pointer, twin};
 use crate::tensor::HostTensor;
 use crate::{Result, bail};
@@ -27,6 +29,8 @@ pub const OPS: &[Declaration] = &[Declaration {
 
 /// The work for each value grows with the side. Models invert poses, of side 3 or 4.
 const MOST_SIDE: usize = 512;
+/// Up to here a row would leave a vector half empty, so each lane takes a matrix of its own.
+const MOST_SMALL_SIDE: usize = 8;
 /// Some tens of microseconds of work.
 const TASK_MULTIPLICATIONS: usize = 1 << 16;
 
@@ -90,6 +94,54 @@ fn invert<S: Simd>(simd: S, side: usize, matrix: &[f32], rows: &mut [f32], inver
     }
 }
 
+/// A few matrices, of which each has a lane.
+#[inline(always)]
+fn invert_small<S: Simd>(simd: S, side: usize, matrices: &[f32], inverses: &mut [f32]) {
+    let (area, zero) = (side * side, S::f32s::splat(simd, 0.0));
+    let mut staged = [[0.0; MAX_LANES]; MOST_SMALL_SIDE * MOST_SMALL_SIDE];
+    let mut rows = [[zero; 2 * MOST_SMALL_SIDE]; MOST_SMALL_SIDE];
+    let (rows, task_len) = (&mut rows[..side], area * S::f32s::LEN);
+    for (matrices, inverses) in matrices.chunks(task_len).zip(inverses.chunks_mut(task_len)) {
+        let shape = [area, inverses.len() / area];
+        let target = &mut RowsMut::new(staged.as_flattened_mut(), shape, MAX_LANES);
+        transpose_block(simd.level(), Rows::dense(matrices, area), target);
+        for (index, row) in rows.iter_mut().enumerate() {
+            for column in 0..side {
+                row[column] = load(simd, &staged[index * side + column]);
+                row[side + column] = S::f32s::splat(simd, f32::from(column == index));
+            }
+        }
+        for step in 0..side {
+            let (above, rest) = rows.split_at_mut(step);
+            let Some((pivots, below)) = rest.split_first_mut() else { break };
+            let pivots = &mut pivots[step..2 * side];
+            for row in &mut *below {
+                let is_better = row[step].abs().simd_gt(pivots[0].abs());
+                for (own, other) in pivots.iter_mut().zip(&mut row[step..]) {
+                    (*own, *other) = (is_better.select(*other, *own), is_better.select(*own, *other));
+                }
+            }
+            let pivot = pivots[0];
+            for value in &mut *pivots {
+                *value /= pivot;
+            }
+            for row in above.iter_mut().chain(below) {
+                let factor = -row[step];
+                for (value, pivot) in row[step..].iter_mut().zip(&*pivots) {
+                    *value = pivot.mul_add(factor, *value);
+                }
+            }
+        }
+        for (row, staged) in rows.iter().zip(staged.chunks_mut(side)) {
+            for (&value, staged) in row[side..].iter().zip(staged) {
+                store::<S>(value, staged);
+            }
+        }
+        let source = Rows::new(staged.as_flattened(), shape, MAX_LANES);
+        transpose_block(simd.level(), source, &mut RowsMut::dense(inverses, area));
+    }
+}
+
 impl Op for Inverse {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         vec![inputs.of(0).map(<[Dim]>::to_vec)]
@@ -105,8 +157,13 @@ impl Op for Inverse {
         let task_len = TASK_MULTIPLICATIONS.div_ceil(area * side) * area;
         call.fill_floats(0, None, |output| {
             cpu.for_each_chunk(output, task_len, |task, output| {
+                let input = &input[task * task_len..][..output.len()];
+                if side <= MOST_SMALL_SIDE {
+                    dispatch!(cpu.level, simd => invert_small(simd, side, input, output));
+                    return Ok(());
+                }
                 let mut rows = cpu.scratch(&[side + 1, (2 * side).next_multiple_of(lanes(cpu.level))])?;
-                for (matrix, inverse) in input[task * task_len..].chunks(area).zip(output.chunks_mut(area)) {
+                for (matrix, inverse) in input.chunks(area).zip(output.chunks_mut(area)) {
                     dispatch!(cpu.level, simd => invert(simd, side, matrix, &mut rows, inverse));
                 }
                 Ok(())

@@ -32,6 +32,7 @@ cfg_if::cfg_if! {
         mod grid_sample;
         mod indexing;
         mod inverse;
+        mod lstm;
         mod nms;
         mod normalize;
         pub mod parameters;

@@ -5,7 +5,7 @@ use std::sync::LazyLock;
 
 use super::{
     Declaration, attention, bev_pool, channels_last, deform_attention, deform_conv, grid_sample, indexing,
-    inverse, nms, normalize, pooling, resample, roi_align, scan, scatter, tails,
+    inverse, lstm, nms, normalize, pooling, resample, roi_align, scan, scatter, tails,
 };
 
 const FAMILIES: &[&[Declaration]] = &[
@@ -31,7 +31,7 @@ const PRIVATE: &[&[Declaration]] = &[
     channels_last::OPS,
     deform_conv::FUSED,
     attention::PRIVATE,
-    normalize::PRIVATE,
+    lstm::PRIVATE,
     nms::PRIVATE,
     roi_align::PRIVATE,
     deform_attention::PRIVATE,

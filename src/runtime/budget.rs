@@ -38,6 +38,18 @@ pub struct Budget {
     was_busy: AtomicBool,
 }
 
+/// Counts against the limit until it is dropped.
+pub(super) struct Charge {
+    used: &'static AtomicUsize,
+    bytes: usize,
+}
+
+impl Drop for Charge {
+    fn drop(&mut self) {
+        self.used.fetch_sub(self.bytes, Relaxed);
+    }
+}
+
 /// Lies just before each block.
 #[derive(Clone, Copy)]
 struct Header {
@@ -120,12 +132,23 @@ impl Budget {
         result.map_err(|error| self.explain(error))
     }
 
+    /// For weights that lie elsewhere.
+    pub(super) fn charge(&'static self, bytes: usize) -> Result<Charge> {
+        let refusal = || Error::unavailable(format!("out of memory for {} of weights", Mebibytes(bytes)));
+        self.count(bytes).ok_or_else(refusal)?;
+        Ok(Charge { used: &self.used, bytes })
+    }
+
+    fn count(&self, bytes: usize) -> Option<usize> {
+        let add = |used: usize| used.checked_add(bytes).filter(|&used| used <= self.limit);
+        self.used.fetch_update(Relaxed, Relaxed, add).ok()
+    }
+
     fn take(&self, bytes: usize) -> Option<NonNull<u8>> {
         let size = bytes.checked_add(size_of::<Header>() + ALIGNMENT)?;
         // In the arena, weights would stand between the gaps that runs need.
         let is_on_heap = size <= LARGEST_ON_HEAP || IS_LOADING.get();
-        let add = |used: usize| used.checked_add(size).filter(|&used| used <= self.limit);
-        self.used.fetch_update(Relaxed, Relaxed, add).ok()?;
+        self.count(size)?;
         let Some(start) = guard(|| self.find(size, is_on_heap)).ok().flatten() else {
             self.used.fetch_sub(size, Relaxed);
             return None;

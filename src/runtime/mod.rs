@@ -19,6 +19,7 @@ cfg_if::cfg_if! {
         mod tensorrt_graph;
         mod transfer;
         mod value;
+        mod weights;
 
         pub use arena::SHRINKAGE;
         pub use budget::Budget;

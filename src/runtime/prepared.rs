@@ -10,7 +10,7 @@ use tracing::{debug, info, warn};
 
 use super::adapter::{Domain, Entry};
 use super::api::call;
-use super::{Runtime, SessionOptions, providers, tensorrt_graph};
+use super::{Runtime, SessionOptions, providers, tensorrt_graph, weights};
 use crate::error::c_text;
 use crate::graph::{self, ExternalFile, Graph, Id, OnnxFile, Prepared, Rewrite, Rows, Settings};
 use crate::memory::host;
@@ -29,6 +29,8 @@ pub struct Loadable {
     /// `None` if nothing was rewritten and no tensor is external. Then ORT reads the file itself.
     bytes: Option<Vec<u8>>,
     external: Vec<ExternalFile>,
+    /// Whether a session goes on reading those.
+    lends_weights: bool,
     /// Whether a node of ours has an input that is left out, before others.
     skips_inputs: bool,
 }
@@ -53,10 +55,11 @@ impl Loadable {
             (graph::has_static_output_shapes(&graph), graph::replay_obstacle(&graph));
         let skips_inputs =
             graph.all_nodes().any(|node| node.domain == graph::DOMAIN && node.inputs.contains(&Id::ABSENT));
-        drop(graph);
         // On the CPU that also saves a copy of the weights.
         let is_plain_cpu = options.gpu.is_none() && !options.openvino && !is_as_stored;
-        let external = if is_plain_cpu || has_external_data || !file.fits_protobuf() {
+        let lends_weights = is_plain_cpu && weights::is_worth_lending(&graph, runtime.minor_version);
+        drop(graph);
+        let mut external = if is_plain_cpu || has_external_data || !file.fits_protobuf() {
             file.move_out_initializers()
         } else {
             Vec::new()
@@ -64,8 +67,16 @@ impl Loadable {
         let bytes = (!is_as_stored).then(|| file.to_bytes()).transpose()?;
         file.drop_weights();
         host::release_freed_memory();
+        if lends_weights {
+            weights::gather(&mut external, options.budget)?;
+        }
         host::ensure_free(bytes.as_ref().map_or(0, Vec::len))?;
-        Ok(Self { file, rows, has_static_shapes, replay_obstacle, bytes, external, skips_inputs })
+        Ok(Self { file, rows, has_static_shapes, replay_obstacle, bytes, external, lends_weights, skips_inputs })
+    }
+
+    /// What must outlive the session.
+    pub fn into_lent_weights(self) -> Vec<ExternalFile> {
+        if self.lends_weights { self.external } else { Vec::new() }
     }
 
     pub fn commit(&self, runtime: &Runtime, options: &SessionOptions) -> Result<ort::session::Session> {
@@ -74,6 +85,9 @@ impl Loadable {
             builder = builder
                 .with_operator_library(library)
                 .map_err(|e| Error::from(e).within(library.display()))?;
+        }
+        if self.lends_weights {
+            builder = builder.with_config_entry(weights::READ_IN_PLACE, "1")?;
         }
         let external = self.external.iter().map(|file| &file.contents[..]);
         let content: Vec<_> = self.bytes.as_deref().into_iter().chain(external).collect();
@@ -125,7 +139,7 @@ fn commit_from_memory(
         let names: Vec<_> = names.iter().map(|name| name.as_ptr()).collect();
         let starts: Vec<_> = external.iter().map(|file| file.contents.as_ptr().cast_mut().cast()).collect();
         let lens: Vec<_> = external.iter().map(|file| file.contents.len()).collect();
-        // SAFETY: ORT only reads the files, and has copied what it needs once the session exists.
+        // SAFETY: ORT only reads the files. It has copied them once the session exists, or else that keeps them.
         unsafe {
             let (options, count) = (builder.ptr_mut(), external.len());
             call!(AddExternalInitializersFromMemory(

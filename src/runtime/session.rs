@@ -11,7 +11,7 @@ use super::prepared::Loadable;
 use super::{Runtime, SessionOptions, runner};
 use crate::cpu::available_threads;
 use crate::cuda::hold_off_captures;
-use crate::graph::{Extent, OnnxFile, Rows, Signature};
+use crate::graph::{Extent, ExternalFile, OnnxFile, Rows, Signature};
 use crate::memory::host;
 use crate::tensor::DType;
 use crate::workarounds::ort::{LoadingTurn, messages, search_briefly};
@@ -19,8 +19,9 @@ use crate::{Error, Result};
 
 /// A loaded model. Any number of [`Runner`](super::Runner)s may use a CPU session at once.
 pub struct Session {
-    // Dropped first: it uses the stream in `options`.
+    // Dropped first: it uses the weights, and the stream in `options`.
     pub(super) inner: ort::session::Session,
+    _weights: Vec<ExternalFile>,
     pub(super) options: SessionOptions,
     pub signature: Signature,
     pub rows: Rows,
@@ -84,11 +85,11 @@ impl Session {
         turn.note_success();
 
         let rows = model.rows.clone();
-        drop(model);
+        let _weights = model.into_lent_weights();
         add_inferred_types(&mut signature, &inner);
         // Loading has freed several copies of the weights.
         host::release_freed_memory();
-        Ok(Self { inner, options, signature, rows, has_static_shapes })
+        Ok(Self { inner, _weights, options, signature, rows, has_static_shapes })
     }
 
     /// Stops profiling, and returns the file that ORT wrote.

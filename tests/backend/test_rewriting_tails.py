@@ -135,3 +135,21 @@ def test_rois_are_pooled_from_the_last_convolution_as_it_is(packed_ops):
     pooled = net.op("RoiAlign", net.block("x", 32), rois, images, output_height=3, output_width=2)
     ops = packed_ops(model(net, (pooled, np.float32)), image(), edges=True)
     assert (ops["MoveChannels"], ops["StandardRoiAlign"]) == (1, 1)
+
+
+@pytest.mark.parametrize(
+    ("centres", "pixels", "is_moved"),
+    [
+        ((9, 1, 2), (30, 2), True),
+        ((9, 1, 2), (1, 30, 2), True),
+        ((9, 30, 2), (30, 2), False),
+        ((9, 1, 8), (30, 8), False),
+    ],
+)
+def test_a_transpose_moves_to_small_operands(ops_run, centres, pixels, is_moved):
+    net, rng = Network(1), np.random.default_rng(3)
+    inputs = {"x": rng.random(centres, np.float32), "pixels": rng.random(pixels, np.float32)}
+    y = net.op("Transpose", net.op("Sub", "x", "pixels"), perm=[0, 2, 1])
+    fed = [graphs.value(name, array.shape) for name, array in inputs.items()]
+    ops = ops_run(graphs.model(net.nodes, fed, [graphs.value(y, [None] * 3)]), inputs)
+    assert ops["Transpose"] == (2 if is_moved else 1)

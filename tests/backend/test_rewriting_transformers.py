@@ -80,14 +80,14 @@ def layer_norm(net, x, axes=(-1,), power=2):
 )
 def test_traced_layer_norm(packed_ops, options, taken):
     ops = run(packed_ops, lambda net, x: layer_norm(net, x, **options))
-    assert ops == {"AddLayerNorm": 1} if taken else "AddLayerNorm" not in ops
+    assert ops == {"LayerNorm": 1} if taken else "LayerNorm" not in ops
 
 
 def test_standard_layer_norm(packed_ops):
     def norm(net, x):
         return net.op("LayerNormalization", x, net.random(WIDTH), net.random(WIDTH), epsilon=0.1)
 
-    assert run(packed_ops, norm, opset=17) == {"AddLayerNorm": 1}
+    assert run(packed_ops, norm, opset=17) == {"LayerNorm": 1}
 
 
 def by_head(net, x, perm=(0, 2, 1, 3), heads=HEADS):

@@ -112,23 +112,6 @@ fn attention_reads_heads_where_they_lie() {
 }
 
 #[test]
-fn layer_norm_adds_its_residual_first() {
-    for (rows, len) in [(3, 1), (7, 37), (400, 96)] {
-        let shapes: [&[usize]; 4] = [&[rows, len], &[len], &[len], &[rows, len]];
-        let case = with_inputs(Case::default().float("epsilon", 1e-3), &shapes, &mut Rng::with_seed(0));
-        let [values, gamma, beta, residual] = [0, 1, 2, 3].map(|index| input(&case, index));
-        let sums = tabulate([rows, len], |place| at(&values, &place) + at(&residual, &place));
-        let normalised = tabulate([rows, len], |[row, column]| {
-            let own = &sums.values[row * len..][..len];
-            let mean = own.iter().sum::<f64>() / len as f64;
-            let variance = own.iter().map(|value| (value - mean).powi(2)).sum::<f64>() / len as f64;
-            (own[column] - mean) / (variance + 1e-3).sqrt() * gamma.values[column] + beta.values[column]
-        });
-        assert_outputs("AddLayerNorm", &case, &[normalised, sums], 1e-5);
-    }
-}
-
-#[test]
 fn shapes_that_do_not_fit_are_named() {
     let case =
         |shapes: &[&[usize]]| with_inputs(Case::default().int("heads", 4), shapes, &mut Rng::with_seed(0));
@@ -141,5 +124,4 @@ fn shapes_that_do_not_fit_are_named() {
         &case(&[tokens, tokens, tokens, &[2, 1, 2, 2]]),
         &["bias [2, 1, 2, 2]"],
     );
-    assert_refused("AddLayerNorm", &case(&[tokens, &[8], &[8], &[2, 8]]), &["residual [2, 8]"]);
 }

@@ -202,27 +202,53 @@ unsafe fn step<S: Simd, const ROWS: usize, const VECTORS: usize, const PAIRS: bo
     for (row, sums) in sums.iter_mut().enumerate() {
         // SAFETY: as in `sum`.
         let word = S::f32s::splat(simd, unsafe { *left.add(row * stride) });
+        if PAIRS {
+            add_pairs(simd, word, weights, sums);
+            continue;
+        }
         for (sum, &weights) in sums.iter_mut().zip(&weights) {
-            *sum = if PAIRS { add_pairs(simd, word, weights, *sum) } else { word.mul_add(weights, *sum) };
+            *sum = word.mul_add(weights, *sum);
         }
     }
 }
 
 /// Adds the products of two pairs of 16-bit integers to a 32-bit one, in each lane.
 #[inline(always)]
-fn add_pairs<S: Simd>(simd: S, left: S::f32s, right: S::f32s, sums: S::f32s) -> S::f32s {
+fn add_pairs<S: Simd, const VECTORS: usize>(
+    simd: S,
+    left: S::f32s,
+    mut right: [S::f32s; VECTORS],
+    sums: &mut [S::f32s; VECTORS],
+) {
     // Left to itself, the compiler reorders loads and additions until the sums no longer fit in the
     // registers.
     #[cfg(target_arch = "x86_64")]
     match simd.level() {
-        // SAFETY: the level has those instructions, and vectors of that size.
-        Level::Avx512(_) => return unsafe { x86::apply::<S, _>(x86::add_pairs_512, [left, right, sums]) },
-        // SAFETY: as above.
-        Level::Avx2(_) => return unsafe { x86::apply::<S, _>(x86::add_pairs_256, [left, right, sums]) },
+        Level::Avx512(_) => {
+            for (sum, &right) in sums.iter_mut().zip(&right) {
+                // SAFETY: the level has that instruction, and vectors of that size.
+                *sum = unsafe { x86::apply::<S, _, _>(x86::add_pairs_512, [left, right, *sum]) };
+            }
+            return;
+        }
+        // With a row's products before its additions, the core keeps its units a twentieth busier.
+        Level::Avx2(_) => {
+            for right in &mut right {
+                // SAFETY: as above.
+                *right = unsafe { x86::apply::<S, _, _>(x86::multiply_pairs_256, [left, *right]) };
+            }
+            for (sum, &products) in sums.iter_mut().zip(&right) {
+                // SAFETY: as above.
+                *sum = unsafe { x86::apply::<S, _, _>(x86::add_256, [*sum, products]) };
+            }
+            return;
+        }
         _ => {}
     }
-    let products = left.bitcast::<S::i16s>().pairwise_dot_product(right.bitcast::<S::i16s>());
-    (sums.bitcast::<S::i32s>() + products).bitcast()
+    for (sum, right) in sums.iter_mut().zip(&mut right) {
+        let products = left.bitcast::<S::i16s>().pairwise_dot_product(right.bitcast::<S::i16s>());
+        *sum = (sum.bitcast::<S::i32s>() + products).bitcast();
+    }
 }
 
 #[cfg(target_arch = "x86_64")]
@@ -236,9 +262,9 @@ mod x86 {
     /// # Safety
     /// `Register` is as large as a vector, and the processor can run `operation`.
     #[inline(always)]
-    pub unsafe fn apply<S: Simd, Register>(
-        operation: unsafe fn([Register; 3]) -> Register,
-        vectors: [S::f32s; 3],
+    pub unsafe fn apply<S: Simd, Register, const COUNT: usize>(
+        operation: unsafe fn([Register; COUNT]) -> Register,
+        vectors: [S::f32s; COUNT],
     ) -> S::f32s {
         // SAFETY: as the caller promises.
         unsafe { transmute_copy(&operation(transmute_copy(&vectors))) }
@@ -260,15 +286,25 @@ mod x86 {
 
     #[inline]
     #[target_feature(enable = "avx2")]
-    pub fn add_pairs_256([left, right, mut sums]: [__m256; 3]) -> __m256 {
+    pub fn multiply_pairs_256([left, right]: [__m256; 2]) -> __m256 {
+        let products;
         // SAFETY: it touches only these registers.
         unsafe {
             asm!(
-                "vpmaddwd {0}, {2}, {3}",
-                "vpaddd {1}, {1}, {0}",
-                out(ymm_reg) _, inout(ymm_reg) sums, in(ymm_reg) left, in(ymm_reg) right,
+                "vpmaddwd {}, {}, {}",
+                lateout(ymm_reg) products, in(ymm_reg) left, in(ymm_reg) right,
                 options(nostack, preserves_flags),
             );
+        }
+        products
+    }
+
+    #[inline]
+    #[target_feature(enable = "avx2")]
+    pub fn add_256([mut sums, terms]: [__m256; 2]) -> __m256 {
+        // SAFETY: it touches only these registers.
+        unsafe {
+            asm!("vpaddd {0}, {0}, {1}", inout(ymm_reg) sums, in(ymm_reg) terms, options(nostack, preserves_flags));
         }
         sums
     }

@@ -8,6 +8,7 @@ use super::channels_last::{constant_twin, finish_moved, make_twin, twin};
 use super::convolutions::{LAST_CONV, UP_CONV, WINDOW, is_adopted, spread_weight};
 use super::folding::{FUSED_DEFORM, fusible, is_deformable};
 use super::linear::LINEAR;
+use super::lstm::STEPS;
 use super::slices::{Part, parts_of};
 use crate::graph::{Node, Patch};
 use crate::tensor::DType;
@@ -70,7 +71,7 @@ fn deformable(patch: &Patch) -> Option<()> {
 /// Has the graph hold each weight as its kernel reads it, so that the original is not kept too.
 pub fn pack(patch: &Patch, context: &Context) -> Option<()> {
     let mut node = match patch.node {
-        node if node.is_ours(LAST_CONV) || node.is_ours(LINEAR) || node.is_ours(FUSED_DEFORM) => node.clone(),
+        node if [LAST_CONV, LINEAR, STEPS, FUSED_DEFORM].iter().any(|op| node.is_ours(op)) => node.clone(),
         node if is_deformable(node) => fusible(node)?.0,
         _ => return None,
     };

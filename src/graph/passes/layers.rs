@@ -10,6 +10,8 @@ use crate::graph::{Graph, Id, Node, Patch};
 use crate::ops::channels_last::MOST_PARTS;
 use crate::tensor::{DType, HostTensor};
 
+pub const RESIZE: &str = "ChannelsLastResize";
+
 pub fn follow(patch: &Patch, is_for_cpu: bool) -> Option<()> {
     let node = patch.node;
     node.inputs.iter().find_map(|&input| twin(patch, input))?;
@@ -23,6 +25,7 @@ pub fn follow(patch: &Patch, is_for_cpu: bool) -> Option<()> {
         ("Shape", _) => return patch.finish(shape(patch)?),
         _ if !gives_maps || (node.outputs.len() != 1 && !node.is("Split")) => None,
         (_, Kind::Unary) => unary(patch, is_for_cpu),
+        ("Add", _) if is_for_cpu && let Some(sum) = resized_sum(patch) => Some(sum),
         (_, Kind::Elementwise) => binary(patch),
         ("BatchNormalization", _) => normalization(patch),
         ("Concat", _) => concat(patch, is_for_cpu),
@@ -32,9 +35,7 @@ pub fn follow(patch: &Patch, is_for_cpu: bool) -> Option<()> {
         ("GlobalAveragePool", _) => Some(Node::ours("ChannelsLastMean", &[first_twin(patch)?])),
         ("ReduceMean" | "ReduceMax" | "ReduceSum", _) => reduction(patch),
         ("Pad", _) if is_for_cpu => pad(patch),
-        ("Resize", _) => {
-            first_twin(patch).and_then(|twin| own_resize(patch, node, "ChannelsLastResize", twin))
-        }
+        ("Resize", _) => first_twin(patch).and_then(|twin| own_resize(patch, node, RESIZE, twin)),
         _ => None,
     };
     finish_moved(
@@ -64,8 +65,23 @@ fn on_twin(patch: &Patch) -> Option<Node> {
     Some(node)
 }
 
+/// The node that gives the twin of a value that has one reader.
+fn moved_source(graph: &Graph, value: Id) -> Option<&Node> {
+    graph.sole_source(value).and(graph.sole_source(twin(graph, value)?))
+}
+
+/// An Add of an enlarged map, as in a feature pyramid.
+fn resized_sum(patch: &Patch) -> Option<Node> {
+    patch.node.inputs.iter().find_map(|&input| {
+        let resize = moved_source(patch, input).filter(|node| node.is_ours(RESIZE))?;
+        let mut sum = Node { op: "ChannelsLastResizedSum".to_owned(), ..resize.clone() };
+        sum.inputs.insert(1, twin(patch, patch.node.other_input(input)?)?);
+        Some(sum)
+    })
+}
+
 fn unary(patch: &Patch, is_for_cpu: bool) -> Option<Node> {
-    let source = patch.sole_source(patch.node.input(0)?).and_then(|_| patch.sole_source(first_twin(patch)?));
+    let source = moved_source(patch, patch.node.input(0)?);
     let combined = source.filter(|node| node.is_ours(COMBINE) && !is_activated(node));
     let activated = combined.and_then(|node| {
         Some(Activation::ending_in(patch, patch.node, is_for_cpu)?.folded_into(node.clone()))

@@ -66,7 +66,7 @@ pub fn adopt_layer_norm(patch: &Patch, context: &Context) -> Option<()> {
     let [scale, bias] = patch
         .expect(terms[0].zip(terms[1]), "its scale and bias are not certain to fit its last axis")?
         .into();
-    patch.finish(Node::ours("AddLayerNorm", &[input, scale, bias]).with("epsilon", epsilon).accepted()?)
+    patch.finish(Node::ours("LayerNorm", &[input, scale, bias]).with("epsilon", epsilon).accepted()?)
 }
 
 fn is_last_axis(graph: &Graph, value: Id, axes: &[i64]) -> bool {

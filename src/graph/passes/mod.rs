@@ -4,6 +4,7 @@ mod activations;
 mod adoptions;
 mod aten;
 mod attention;
+mod broadcasts;
 mod centernet;
 mod channels_last;
 mod claim;
@@ -16,6 +17,7 @@ mod guards;
 mod joined_offsets;
 mod layers;
 mod linear;
+mod lstm;
 mod report;
 mod roi_levels;
 mod slices;
@@ -23,6 +25,7 @@ mod stand_ins;
 mod tails;
 mod traced_attention;
 mod transposes;
+mod upsampling;
 mod widening;
 
 use std::cell::OnceCell;
@@ -74,12 +77,15 @@ const PASSES: &[(Stage, &[Target], Pass, &str)] = &[
     (Speed, ORT, adoptions::grid_sample, "GridSample runs on our kernel"),
     (Speed, ORT, adoptions::roi_align, "RoiAlign runs on our kernel"),
     (Speed, ORT, adoptions::nms, "NonMaxSuppression runs on our kernel"),
+    (Speed, &[Cpu], broadcasts::transpose_operands, "a Transpose moves to the small operands of a broadcast"),
     (Speed, &[Cpu], tails::fuse_arg_max, "ArgMax over channels runs as one op with the Resize before it"),
     (Speed, &[Cpu], tails::fuse_mask, "a comparison runs as one op with the Resize before it"),
     (Speed, &[Cpu], tails::adopt_last_resize, RESIZE),
     (Speed, &[Cpu], linear::adopt_layer_norm, "LayerNorm runs as one op of ours"),
     (Speed, &[Cpu], attention::fuse, "attention runs as one op, without its Transposes"),
     (Speed, &[Cpu], linear::adopt, "MatMul or Gemm runs on our kernel, with a packed weight"),
+    (Speed, &[Cpu], lstm::adopt, "an LSTM runs on our kernels"),
+    (Speed, &[Cpu], upsampling::convolve_first, "a pointwise convolution reads maps before they are enlarged"),
     (Speed, &[Cpu], convolutions::adopt, "a convolution runs on our kernels"),
     (Speed, &[Cuda], convolutions::adopt, "a convolution takes in the layers after it"),
     (Speed, ORT, joined_offsets::join, "offsets and mask are read without Slice, Concat and Sigmoid"),

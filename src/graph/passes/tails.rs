@@ -83,7 +83,7 @@ fn before_softmax(graph: &Graph, map: Id) -> Option<Id> {
 }
 
 /// A standard Resize of a map's rows and columns, as `op`.
-fn resize_as(graph: &Graph, node: &Node, op: &str) -> Option<Node> {
+pub fn resize_as(graph: &Graph, node: &Node, op: &str) -> Option<Node> {
     let input = node.input(0).filter(|&input| node.is("Resize") && is_map(graph, input))?;
     let (from, to) = (graph[input].sizes::<4>()?, graph[*node.outputs.first()?].sizes::<4>()?);
     own_resize(graph, node, op, input).filter(|_| from[..2] == to[..2])

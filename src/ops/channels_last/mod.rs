@@ -33,6 +33,7 @@ pub const OPS: &[Declaration] = &[
     pool::POOL,
     pool::MEAN,
     resize::RESIZE,
+    resize::RESIZED_SUM,
 ];
 
 const INPUT: usize = 0;

@@ -3,9 +3,11 @@
 use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
-use super::{INPUT, Output, declare, dims_of, for_each_line, is_wide, with_maps};
+use super::combine::{broadcast_dims, broadcast_shape};
+use super::{Combination, INPUT, Operand, Output, declare, declare_for_cpu, dims_of, for_each_line, is_wide, with_maps};
 use crate::Result;
 use crate::cpu::Cpu;
+use crate::cpu::epilogue::Activation;
 use crate::cpu::lists::ScratchList;
 use crate::cpu::rows::Rows;
 use crate::cpu::simd::{copy, covering, load, store};
@@ -16,6 +18,7 @@ use crate::ops::{Attribute, Call, Declaration, Dim, Op, OutputSizes, Port, Shape
 use crate::tensor::{DType, HostTensor};
 
 const SIZES: usize = 1;
+const ADDEND: usize = 1;
 
 /// It takes ONNX's attributes. The output's size is ONNX's `sizes`, with the channels second, or else follows
 /// from the attribute `scales`, for the height and the width.
@@ -33,7 +36,18 @@ pub const RESIZE: Declaration = Declaration {
     )
 };
 
+/// The same, plus a map that may broadcast.
+pub const RESIZED_SUM: Declaration = Declaration {
+    output_sizes: OutputSizes::FromInputs(&[SIZES + 1]),
+    ..declare_for_cpu(
+        "ChannelsLastResizedSum",
+        &[Port::main("input"), Port::main("addend"), Port::fixed("sizes", DType::I64).optional()],
+        |attributes| Ok(Box::new(ResizedSum(Resize(Resizing::parse(attributes)?)))),
+    )
+};
+
 struct Resize(Resizing);
+struct ResizedSum(Resize);
 
 #[inline(always)]
 fn mix<S: Simd>(simd: S, [first, second]: [&[f32]; 2], fraction: f32, mixed: &mut [f32]) {
@@ -62,19 +76,31 @@ twin! {
 }
 
 impl Resize {
-    fn resize(
+    fn dims(&self, inputs: &Shapes) -> Option<[Dim; 4]> {
+        let [images, height, width, channels] = dims_of(inputs, INPUT);
+        self.0.sides([height, width]).map(|[height, width]| [images, height, width, channels])
+    }
+
+    fn geometry(&self, call: &Call<Cpu>, sizes: usize) -> Result<([usize; 4], [Mapping; 4])> {
+        let sizes = call.optional(sizes).map(|_| call.ints(sizes)).transpose()?;
+        self.0.geometry(call.dims(INPUT)?, sizes.as_deref())
+    }
+
+    /// `addend` has the output's shape.
+    fn resize<'a>(
         &self,
-        cpu: &Cpu,
-        (values, [_, height, width, channels]): (&[f32], [usize; 4]),
-        [images, down, across, along]: [Mapping; 4],
-        (output, shape): (&mut [f32], [usize; 4]),
+        call: &Call<'a, Cpu<'a>>,
+        (shape, [images, down, across, along]): ([usize; 4], [Mapping; 4]),
+        addend: Option<&[f32]>,
+        output: &mut [f32],
     ) -> Result<()> {
+        let (cpu, values, [_, height, width, channels]) = (&call.device, call.floats(INPUT)?, call.dims(INPUT)?);
         if output.is_empty() {
             return Ok(());
         }
         let mut columns = ScratchList::new(cpu, &[shape[2]])?;
         columns.extend((0..shape[2]).map(|column| across.neighbours(column)));
-        let lines = Rows::dense(values, width * channels);
+        let lines = Rows::dense(&values, width * channels);
         for_each_line(cpu, (output, shape), width * channels, |[image, row], line, halfway| {
             let (rows, fraction) = down.neighbours(row);
             let sources = rows.map(|row| lines.row(images.nearest(image) * height + row));
@@ -96,27 +122,23 @@ impl Resize {
                     }
                 }
             });
+            if let Some(addend) = addend {
+                let addend = &addend[(image * shape[1] + row) * line.len()..];
+                dispatch!(cpu.level, _ => line.iter_mut().zip(addend).for_each(|(sum, term)| *sum += term));
+            }
         })
     }
 }
 
 impl Op for Resize {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
-        let [images, height, width, channels] = dims_of(inputs, INPUT);
-        let sides = self.0.sides([height, width]);
-        vec![Some(
-            sides.map_or(vec![Dim::Unknown; 4], |[height, width]| vec![images, height, width, channels]),
-        )]
+        vec![Some(self.dims(inputs).unwrap_or([Dim::Unknown; 4]).into())]
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
-        let sizes = call.optional(SIZES).map(|_| call.ints(SIZES)).transpose()?;
-        let (shape, mappings) = self.0.geometry(call.dims(INPUT)?, sizes.as_deref())?;
-        let (values, input) = (call.floats(INPUT)?, call.dims(INPUT)?);
-        call.settle_shape(0, &shape);
-        call.fill_floats(0, None, |output| {
-            self.resize(&call.device, (&values, input), mappings, (output, shape))
-        })
+        let geometry = self.geometry(call, SIZES)?;
+        call.settle_shape(0, &geometry.0);
+        call.fill_floats(0, None, |output| self.resize(call, geometry, None, output))
     }
 
     fn run_cuda(&self, call: &Call<Gpu>) -> Result<()> {
@@ -133,5 +155,27 @@ impl Op for Resize {
         let parameters = Parameters { output, input, images, y, x, channels, is_linear: self.0.is_linear };
         // SAFETY: the kernel keeps each position inside the input, which is empty only if the output is.
         unsafe { call.device.launch("channels_last_resize", output.grid(), &parameters) }
+    }
+}
+
+impl Op for ResizedSum {
+    fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
+        let resized = self.0.dims(inputs);
+        vec![Some(resized.map_or([Dim::Unknown; 4], |own| broadcast_dims(own, dims_of(inputs, ADDEND))).into())]
+    }
+
+    fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
+        let (geometry @ (resized, _), other) = (self.0.geometry(call, SIZES + 1)?, call.dims(ADDEND)?);
+        let (shape, addend) = (broadcast_shape(resized, other)?, call.floats(ADDEND)?);
+        call.settle_shape(0, &shape);
+        call.fill_floats(0, None, |output| {
+            if resized == other || output.is_empty() {
+                return self.0.resize(call, geometry, Some(&addend), output);
+            }
+            let mut values = call.device.scratch(&resized)?;
+            self.0.resize(call, geometry, None, &mut values)?;
+            let operands = vec![Operand::broadcast(&values[..], resized), Operand::broadcast(&addend[..], other)];
+            Combination { shape, operands, multiplies: false, activation: Activation::NONE }.compute(&call.device, output)
+        })
     }
 }

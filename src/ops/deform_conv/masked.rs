@@ -1,19 +1,23 @@
 //! mmcv's masked convolution: a plain one where a mask is positive, and 0 elsewhere.
 //!
-//! The CPU multiplies only the chosen pixels. A GPU would have to wait to learn their number, so it runs the
-//! deformable kernel with no offsets, and then clears the rest.
+//! The CPU multiplies only the chosen pixels, if they are few. A GPU would have to wait to learn their number, so
+//! it runs the deformable kernel with no offsets, and then clears the rest.
 
 use super::cuda::{self, Field, OrderedWeight};
 use super::layout::Layout;
 use super::{Filter, Geometry, OPS};
-use crate::cpu::epilogue::Activation;
+use crate::cpu::epilogue::{Activation, Epilogue};
+use crate::cpu::floats::Floats as HostFloats;
 use crate::cpu::lists::ScratchList;
-use crate::cpu::matmul::{Left, Packed, Packing, Precision, multiply};
+use crate::cpu::matmul::Precision;
 use crate::cpu::rows::{Rows, RowsMut};
-use crate::cpu::{Cpu, Scratch, SharedSlice};
+use crate::cpu::Cpu;
+use crate::cpu::transpose::transpose_each;
 use crate::cuda::{Floats, Gpu, Grid, twin};
+use crate::ops::channels_last::convolution::{self, Source};
 use crate::ops::limits::SAMPLES;
 use crate::ops::standalone::Case;
+use crate::ops::weight::{Pack, Weight};
 use crate::ops::window::Axis;
 use crate::ops::{Attributes, Call, Constants, Declaration, Device, Dim, Op, Port, Shapes};
 use crate::tensor::HostTensor;
@@ -29,7 +33,7 @@ pub const MASKED_CONV: Declaration = Declaration {
     }),
     ..Declaration::new("MMCVMaskedConv2d", |attributes| {
         let MaskedConvParameters { padding } = MaskedConvParameters::parse(attributes)?;
-        Ok(Box::new(MaskedConv { padding, ordered: None }))
+        Ok(Box::new(MaskedConv { padding, weight: Weight::plain(WEIGHT), ordered: None }))
     })
 };
 
@@ -54,6 +58,7 @@ impl MaskedConvParameters {
 
 struct MaskedConv {
     padding: [usize; 2],
+    weight: Weight,
     /// Present on a GPU, when the weight is a constant.
     ordered: Option<OrderedWeight>,
 }
@@ -97,83 +102,66 @@ impl MaskedConv {
     }
 }
 
-/// The chosen pixels that are multiplied at once.
-const TILE: usize = 64;
-type Row = [f32; TILE];
+/// The convolution of every pixel, for a weight in ONNX's order.
+struct Plain(convolution::Filter);
 
-/// One image's tensors.
-struct Image<'a> {
-    geometry: &'a Geometry,
-    input: &'a [f32],
-    weight: &'a [f32],
-    bias: Option<&'a [f32]>,
-}
+impl Plain {
+    fn of(Filter { channels: inputs, output_channels: outputs, kernel, .. }: Filter) -> Self {
+        let axes = kernel.map(|side| Axis::even(1, side / 2, 1));
+        Self(convolution::Filter { groups: 1, inputs, outputs, kernel, axes, precision: Precision::Exact })
+    }
 
-impl Image<'_> {
-    fn convolve(&self, cpu: &Cpu, mask: &[f32], output: &mut [f32]) -> Result<()> {
-        let (area, mut chosen) = (mask.len(), ScratchList::new(cpu, &[mask.len()])?);
+    /// One image, whose tensors are planes of this `size`.
+    fn convolve(
+        &self,
+        cpu: &Cpu,
+        size: [usize; 2],
+        [input, mask, weight]: [&[f32]; 3],
+        epilogue: Epilogue,
+        output: &mut [f32],
+    ) -> Result<()> {
+        let (filter @ convolution::Filter { inputs, outputs, .. }, area) = (self.0, mask.len());
+        let mut chosen = ScratchList::new(cpu, &[area])?;
         chosen.extend((0..area).filter(|&pixel| mask[pixel] > 0.0));
         if chosen.is_empty() {
             output.fill(0.0);
+            return Ok(());
         }
-        let (chosen, output) = (&*chosen, SharedSlice::new(output));
-        cpu.for_each(chosen.len().div_ceil(TILE), |tile| {
-            let pixels = &chosen[tile * TILE..chosen.len().min((tile + 1) * TILE)];
-            let (filter, panel) = (self.geometry.filter, self.panel(cpu, pixels)?);
-            let packing = Packing::new(cpu.level, Precision::Exact, [panel.len(), pixels.len()]);
-            let mut words = cpu.scratch(&[packing.words()])?;
-            packing.pack(
-                cpu.level,
-                Rows::dense(panel.as_flattened(), TILE).columns(0..pixels.len()),
-                &mut words,
-            );
-            // With the weight on the left, the sums come out a channel at a time.
-            let mut sums = cpu.scratch::<Row>(&[filter.output_channels])?;
-            let (weight, mut product) =
-                (Rows::dense(self.weight, panel.len()), RowsMut::dense(sums.as_flattened_mut(), TILE));
-            multiply(
-                cpu,
-                Left::Stored(weight),
-                Packed { packing, words: &words },
-                &mut product.columns(0..pixels.len()),
-            )?;
-            // A tile also clears what lies between it and the next.
-            let start = if tile == 0 { 0 } else { pixels[0] };
-            let end = chosen.get((tile + 1) * TILE).copied().unwrap_or(area);
-            for (channel, sums) in sums.iter().enumerate() {
-                // SAFETY: the tiles' stretches do not overlap.
-                let stretch = unsafe { output.part(channel * area + start..channel * area + end) };
-                let bias = self.bias.map_or(0.0, |bias| bias[channel]);
-                stretch.fill(0.0);
-                pixels.iter().zip(sums).for_each(|(pixel, sum)| stretch[pixel - start] = sum + bias);
+        let pixels = Layout::Planes.with_channels_last(cpu, HostFloats::Borrowed(input), [1, inputs, 1, area])?;
+        let layer = (Source { parts: &[Rows::dense(&pixels, inputs)], images: 1, size }, weight);
+        // Winograd's way would spread a NaN to pixels that do not read it.
+        let is_finite = || input.iter().fold(true, |all, value| all & value.is_finite());
+        let takes_all = filter.is_quicker_whole(cpu.level, layer.0, chosen.len()) && is_finite();
+        let mut sums = cpu.scratch(&[if takes_all { area } else { chosen.len() }, outputs])?;
+        let rows = &mut RowsMut::dense(&mut sums, outputs);
+        if takes_all {
+            filter.convolve(cpu, layer, size, epilogue, rows)?;
+            (0..area).filter(|&pixel| mask[pixel] <= 0.0 || mask[pixel].is_nan()).for_each(|pixel| rows.row(pixel).fill(0.0));
+            return transpose_each(cpu, &sums, [area, outputs], output);
+        }
+        filter.convolve_some(cpu, layer, (size, &chosen), epilogue, rows)?;
+        let (mut planes, chosen) = (cpu.scratch(&[outputs, chosen.len()])?, &*chosen);
+        transpose_each(cpu, &sums, [chosen.len(), outputs], &mut planes)?;
+        RowsMut::dense(output, area).for_each_band(cpu, 1, |channels, mut band| {
+            for (index, channel) in channels.enumerate() {
+                let plane = band.row(index);
+                plane.fill(0.0);
+                chosen.iter().zip(&planes[channel * chosen.len()..]).for_each(|(&pixel, &sum)| plane[pixel] = sum);
             }
             Ok(())
         })
     }
+}
 
-    /// What each tap of each channel reads, for up to a tile of pixels.
-    fn panel<'c>(&self, cpu: &Cpu<'c>, pixels: &[usize]) -> Result<Scratch<'c, Row>> {
-        let Geometry { input: [height, width], axes: [down, across], filter, .. } = *self.geometry;
-        let mut sources = cpu.scratch::<[u32; TILE]>(&[filter.taps()])?;
-        for (tap, sources) in sources.iter_mut().enumerate() {
-            sources.fill(u32::MAX);
-            for (source, pixel) in sources.iter_mut().zip(pixels) {
-                let y = (pixel / width + tap / filter.kernel[1]).wrapping_sub(down.padding);
-                let x = (pixel % width + tap % filter.kernel[1]).wrapping_sub(across.padding);
-                if y < height && x < width {
-                    *source = (y * width + x) as u32;
-                }
-            }
-        }
-        let mut panel = cpu.scratch::<Row>(&[filter.channels, filter.taps()])?;
-        for (rows, plane) in panel.chunks_mut(filter.taps()).zip(self.input.chunks(height * width)) {
-            for (row, sources) in rows.iter_mut().zip(&*sources) {
-                for (value, &source) in row.iter_mut().zip(sources) {
-                    *value = plane.get(source as usize).copied().unwrap_or(0.0);
-                }
-            }
-        }
-        Ok(panel)
+impl Pack for Plain {
+    fn packed_len(&self, cpu: &Cpu) -> usize {
+        self.0.packed_len(cpu)
+    }
+
+    fn pack(&self, cpu: &Cpu, weight: &[f32], packed: &mut [f32]) -> Result<()> {
+        let convolution::Filter { inputs, outputs, kernel: [height, width], .. } = self.0;
+        let (weight, shape) = (HostFloats::Borrowed(weight), [outputs, inputs, height, width]);
+        self.0.pack(cpu, &Layout::Planes.with_channels_last(cpu, weight, shape)?, packed)
     }
 }
 
@@ -194,6 +182,7 @@ impl Op for MaskedConv {
     fn prepare(&mut self, constants: &mut Constants) -> Result<()> {
         let Some(weight) = constants.get(WEIGHT) else { return Ok(()) };
         let filter = self.filter(weight.shape())?;
+        self.weight = self.weight.prepared(constants, |_| Ok(Plain::of(filter)))?;
         if let Device::Cuda { gpu, main } = constants.device {
             // SAFETY: the filter has the weight's sizes.
             self.ordered = Some(unsafe { OrderedWeight::new(gpu, filter, weight.gpu_floats()?, main) }?);
@@ -203,15 +192,16 @@ impl Op for MaskedConv {
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
         let (cpu, geometry @ Geometry { filter, .. }) = (&call.device, self.geometry(call)?);
-        let (input, mask, weight) = (call.floats(INPUT)?, call.floats(MASK)?, call.floats(WEIGHT)?);
+        let (plain, input, mask) = (Plain::of(filter), call.floats(INPUT)?, call.floats(MASK)?);
+        let weight = self.weight.packed(call, &plain)?;
         let bias = call.optional(BIAS).map(|_| call.floats(BIAS)).transpose()?;
+        let epilogue = Epilogue { bias: bias.as_deref(), ..Epilogue::NONE };
         let area = (geometry.input[0] * geometry.input[1]).max(1);
         call.fill_floats(0, None, |output| {
             let images = input.chunks(filter.channels * area).zip(mask.chunks(area));
             images.zip(output.chunks_mut(filter.output_channels * area)).try_for_each(
                 |((input, mask), output)| {
-                    Image { geometry: &geometry, input, weight: &weight, bias: bias.as_deref() }
-                        .convolve(cpu, mask, output)
+                    plain.convolve(cpu, geometry.input, [input, mask, &weight], epilogue, output)
                 },
             )
         })

@@ -6,7 +6,7 @@ use fearless_simd::prelude::*;
 use super::Rows;
 use crate::Result;
 use crate::cpu::simd::{load, store};
-use crate::cpu::{Cpu, SharedSlice};
+use crate::cpu::Cpu;
 
 /// Enough work to be worth a thread's waking.
 const VALUES_PER_TASK: usize = 1 << 15;
@@ -47,35 +47,6 @@ pub fn normalize(
                 }
                 None => scale_columns(simd, input, (mean, factor), [scale, bias], output),
             }
-        });
-        Ok(())
-    })
-}
-
-/// Normalises the rows of `input + residual`, with a scale and a bias for each column. `sums` takes those
-/// rows.
-pub fn normalize_sums(
-    cpu: &Cpu,
-    rows: Rows,
-    (input, residual): (&[f32], Option<&[f32]>),
-    affine: [&[f32]; 2],
-    output: &mut [f32],
-    sums: Option<&mut [f32]>,
-) -> Result<()> {
-    let (task_len, sums) = (VALUES_PER_TASK.next_multiple_of(rows.len.max(1)), sums.map(SharedSlice::new));
-    cpu.for_each_chunk(output, task_len, |task, output| {
-        let mut scratch = cpu.scratch(&[rows.len])?;
-        dispatch!(cpu.level, simd => for (row, output) in output.chunks_mut(rows.len).enumerate() {
-            let place = task * task_len + row * rows.len..task * task_len + (row + 1) * rows.len;
-            // SAFETY: no other task has this row.
-            let sum = sums.as_ref().map_or(&mut *scratch, |sums| unsafe { sums.part(place.clone()) });
-            let terms = sum.iter_mut().zip(&input[place.clone()]);
-            match residual {
-                Some(residual) => terms.zip(&residual[place]).for_each(|((sum, x), y)| *sum = x + y),
-                None => terms.for_each(|(sum, x)| *sum = *x),
-            }
-            let (mean, variance) = moments(simd, sum);
-            scale_columns(simd, sum, (mean, 1.0 / (variance + rows.epsilon).sqrt()), affine, output);
         });
         Ok(())
     })

@@ -2,9 +2,6 @@
 
 mod cpu;
 mod cuda;
-mod residual;
-
-pub use residual::PRIVATE;
 
 use super::standalone::Case;
 use super::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};

@@ -54,14 +54,18 @@ impl PsaMask {
         Ok(shape)
     }
 
-    /// A task writes the planes of one row of pixels. What it reads for a row of all of them stays in cache.
+    /// A task writes the planes of one row of pixels.
     fn spread<T: Element + Send + Sync>(&self, call: &Call<Cpu>) -> Result<()> {
-        let [_, places, height, width] = self.shape(call)?;
-        let input: &[T] = bytemuck::cast_slice(call.input(0)?.bytes(&call.device));
+        let ([_, places, height, width], cpu) = (self.shape(call)?, &call.device);
+        let input: &[T] = bytemuck::cast_slice(call.input(0)?.bytes(cpu));
         let (area, [half_height, half_width]) = (height * width, self.window.map(|side| (side - 1) / 2));
-        let rest = self.window[1] - 1 - half_width;
-        call.device.for_each_chunk(call.output::<T>(0, None)?, width * area, |task, planes| {
+        // The window's columns that reach the map from some pixel.
+        let columns = (half_width + 1).saturating_sub(width)..self.window[1].min(half_width + width);
+        let (left, right) = (half_width.saturating_sub(columns.start), columns.end.saturating_sub(half_width + 1));
+        let (before, after) = if self.distributes { (left, right) } else { (right, left) };
+        cpu.for_each_chunk(call.output::<T>(0, None)?, width * area, |task, planes| {
             let (image, plane_y) = (&input[task / height * places * area..], task % height);
+            let mut near = cpu.scratch::<T>(&[columns.len(), width])?;
             bytemuck::fill_zeroes(planes);
             for y in 0..height {
                 let (own_y, seen_y) = if self.distributes { (plane_y, y) } else { (y, plane_y) };
@@ -69,14 +73,19 @@ impl PsaMask {
                 else {
                     continue;
                 };
-                let source = &image[row * self.window[1] * area + own_y * width..];
+                // Each column lies on another page, so what is read of it is fetched in one go.
+                for (index, near) in near.chunks_exact_mut(width).enumerate() {
+                    let used = left.saturating_sub(index)..width.min(width + left - index);
+                    let start = (row * self.window[1] + columns.start + index) * area + own_y * width;
+                    near[used.clone()].copy_from_slice(&image[start..][used]);
+                }
                 for (plane_x, plane) in planes.chunks_mut(area).enumerate() {
-                    let (before, after) =
-                        if self.distributes { (half_width, rest) } else { (rest, half_width) };
-                    let columns = plane_x.saturating_sub(before)..width.min(plane_x + after + 1);
-                    for (x, value) in columns.clone().zip(&mut plane[y * width..][columns]) {
-                        let (own_x, seen_x) = if self.distributes { (plane_x, x) } else { (x, plane_x) };
-                        *value = source[(seen_x + half_width - own_x) * area + own_x];
+                    let xs = plane_x.saturating_sub(before)..width.min(plane_x + after + 1);
+                    let (own_x, seen_x) = if self.distributes { (plane_x, xs.start) } else { (xs.start, plane_x) };
+                    let step = if self.distributes { width as isize } else { 1 - width as isize };
+                    let (near, mut at) = (&*near, (seen_x + left - own_x) * width + own_x);
+                    for value in &mut plane[y * width..][xs] {
+                        (*value, at) = (near[at], at.wrapping_add_signed(step));
                     }
                 }
             }

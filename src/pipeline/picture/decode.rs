@@ -11,6 +11,7 @@ use zune_jpeg::zune_core::bytestream::ZCursor;
 use zune_jpeg::zune_core::colorspace::ColorSpace;
 use zune_jpeg::zune_core::options::DecoderOptions;
 
+use super::gamma::Gamma;
 use super::{Picture, Size};
 use crate::memory::host;
 use crate::{Error, Result, bail, ensure};
@@ -50,7 +51,11 @@ impl Decoding {
             return Ok(Picture { size, channels: 1, pixels: image.into_luma8().into_raw() });
         }
         let picture = Picture { size, channels: 3, pixels: image.into_rgb8().into_raw() };
-        if self.is_grey { picture.to_grey() } else { Ok(picture) }
+        match self.is_grey.then(|| Gamma::of_png(file)) {
+            None => Ok(picture),
+            Some(None) => picture.to_grey(),
+            Some(Some(gamma)) => gamma.to_grey(&picture),
+        }
     }
 
     fn admit(&self, [width, height]: Size) -> Result<()> {

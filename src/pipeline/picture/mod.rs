@@ -2,8 +2,11 @@
 
 mod bilinear;
 mod decode;
+mod gamma;
 mod resample;
 mod warp;
+
+use fearless_simd::{Level, dispatch};
 
 pub use decode::Decoding;
 pub use resample::Filter;
@@ -57,11 +60,15 @@ impl Picture {
 
     /// Of an RGB picture.
     pub fn to_grey(&self) -> Result<Self> {
+        self.to_grey_by(|pixel| luma(pixel.map(u32::from), [9798, 19235, 3735]) as u8)
+    }
+
+    fn to_grey_by(&self, grey_of: impl Fn(Color) -> u8) -> Result<Self> {
         let mut grey = Self::black(self.size, 1)?;
-        for (level, pixel) in grey.pixels.iter_mut().zip(self.pixels.as_chunks::<3>().0) {
-            let [red, green, blue] = pixel.map(u32::from);
-            *level = ((9798 * red + 19235 * green + 3735 * blue + (1 << 14)) >> 15) as u8;
-        }
+        let pairs = grey.pixels.iter_mut().zip(self.pixels.as_chunks().0);
+        dispatch!(Level::new(), _ => for (level, &pixel) in pairs {
+            *level = grey_of(pixel);
+        });
         Ok(grey)
     }
 
@@ -80,4 +87,10 @@ impl Picture {
         }
         Ok(window)
     }
+}
+
+/// The `weights` are in 32,768ths.
+#[inline(always)]
+fn luma([red, green, blue]: [u32; 3], weights: [u32; 3]) -> u32 {
+    (weights[0] * red + weights[1] * green + weights[2] * blue + (1 << 14)) >> 15
 }

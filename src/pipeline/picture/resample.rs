@@ -1,6 +1,9 @@
 //! Resizing by every filter but OpenCV's bilinear one, within one level of the library that it imitates.
 
-use fearless_simd::{Level, dispatch};
+use std::ops::Range;
+
+use fearless_simd::prelude::*;
+use fearless_simd::{Level, dispatch, f32x4};
 
 use super::{Picture, Size, bilinear};
 use crate::{Result, bail};
@@ -34,8 +37,8 @@ impl Filter {
         })
     }
 
-    /// For each of `to` pixels along an axis.
-    fn spans(self, from: usize, to: usize) -> Vec<Span> {
+    /// For those that are `wanted` of `to` pixels along an axis.
+    fn spans(self, from: usize, to: usize, wanted: Range<usize>) -> Vec<Span> {
         let step = 1.0 / (to as f64 / from as f64);
         // Pillow widens its kernels by as much as the picture shrinks.
         let (width, size) = (step.max(1.0), from as f64);
@@ -62,7 +65,7 @@ impl Filter {
                 }
             }
         };
-        (0..to).map(span).collect()
+        wanted.map(span).collect()
     }
 }
 
@@ -87,7 +90,7 @@ impl Span {
     }
 
     /// The weight of a pixel beyond an edge goes to the pixel at that edge.
-    fn new(pixels: std::ops::Range<f64>, len: usize, weight: impl Fn(f64) -> f64) -> Self {
+    fn new(pixels: Range<f64>, len: usize, weight: impl Fn(f64) -> f64) -> Self {
         let clamp = |at: f64| (at as usize).min(len - 1);
         let first = clamp(pixels.start);
         let mut weights = vec![0.0; clamp(pixels.end - 1.0).max(first) - first + 1];
@@ -100,32 +103,34 @@ impl Span {
 }
 
 impl Picture {
-    pub fn resize(&self, size: Size, filter: Filter) -> Result<Self> {
-        let mut target = Self::black(size, self.channels)?;
+    /// Gives some columns and rows of the result.
+    pub fn resize(&self, size: Size, filter: Filter, part: &[Range<usize>; 2]) -> Result<Self> {
+        let mut target = Self::black([part[0].len(), part[1].len()], self.channels)?;
         if filter == Filter::Bilinear {
-            bilinear::resize(self, &mut target);
+            bilinear::resize(self, size, part, &mut target);
             return Ok(target);
         }
-        let [across, down] = [0, 1].map(|axis| filter.spans(self.size[axis], size[axis]));
+        let [across, down] = [0, 1].map(|axis| filter.spans(self.size[axis], size[axis], part[axis].clone()));
         let level = Level::new();
         if matches!(filter, Filter::PillowBilinear | Filter::PillowBicubic) {
             // Pillow goes along x first, and rounds in between.
-            let mut stretched = Self::black([size[0], self.size[1]], self.channels)?;
+            let mut stretched = Self::black([across.len(), self.size[1]], self.channels)?;
             let mut sums = vec![0.0; self.row_len() + 1];
-            for (y, row) in stretched.rows_mut().enumerate() {
+            let last = &down[down.len() - 1];
+            for (y, row) in stretched.rows_mut().enumerate().take(last.first + last.weights.len()).skip(down[0].first) {
                 dispatch!(level, _ => self.sum_rows(&Span::one(y as f64, self.size[1]), &mut sums));
-                sum_pixels(&sums, &across, self.channels, row);
+                dispatch!(level, simd => sum_pixels(simd, &sums, &across, self.channels, row));
             }
             let mut sums = vec![0.0; target.row_len()];
             for (span, row) in down.iter().zip(target.rows_mut()) {
                 dispatch!(level, _ => stretched.sum_rows(span, &mut sums));
-                row.iter_mut().zip(&sums).for_each(|(level, &sum)| *level = to_level(sum));
+                dispatch!(level, _ => row.iter_mut().zip(&sums).for_each(|(level, &sum)| *level = to_level(sum)));
             }
         } else {
             let mut sums = vec![0.0; self.row_len() + 1];
             for (span, row) in down.iter().zip(target.rows_mut()) {
                 dispatch!(level, _ => self.sum_rows(span, &mut sums));
-                sum_pixels(&sums, &across, self.channels, row);
+                dispatch!(level, simd => sum_pixels(simd, &sums, &across, self.channels, row));
             }
         }
         Ok(target)
@@ -141,7 +146,8 @@ impl Picture {
 }
 
 /// `values` has one to spare, so that an RGB pixel can be read as a vector of four.
-fn sum_pixels(values: &[f32], spans: &[Span], channels: usize, row: &mut [u8]) {
+#[inline(always)]
+fn sum_pixels<S: Simd>(simd: S, values: &[f32], spans: &[Span], channels: usize, row: &mut [u8]) {
     if channels == 1 {
         for (span, level) in spans.iter().zip(row) {
             *level = to_level(
@@ -151,14 +157,19 @@ fn sum_pixels(values: &[f32], spans: &[Span], channels: usize, row: &mut [u8]) {
         return;
     }
     for (span, pixel) in spans.iter().zip(row.as_chunks_mut::<3>().0) {
-        let mut sums = [0.0; 4];
+        let mut sums = f32x4::splat(simd, 0.0);
         for (source, weight) in values[3 * span.first..].array_windows::<4>().step_by(3).zip(&span.weights) {
-            sums = std::array::from_fn(|channel| sums[channel] + source[channel] * weight);
+            sums = f32x4::from_slice(simd, source).mul_add(*weight, sums);
         }
         *pixel = std::array::from_fn(|channel| to_level(sums[channel]));
     }
 }
 
+#[inline(always)]
 fn to_level(value: f32) -> u8 {
-    (value + 0.5) as u8
+    /// Adding 2^23 leaves the nearest whole number in the low bits, which vector code does faster than a cast.
+    const ROUNDER: f32 = 8_388_608.0;
+    /// Halves go up, as Pillow's do.
+    const NUDGE: f32 = 1e-4;
+    (value.clamp(0.0, 255.0) + NUDGE + ROUNDER).to_bits() as u8
 }

@@ -1,6 +1,7 @@
 //! What pre-processing will do to one picture, and where that leaves its pixels.
 
 use std::borrow::Cow;
+use std::ops::Range;
 
 use crate::pipeline::geometry::{Point, Quad};
 use crate::pipeline::picture::{Color, Filter, Picture, Size};
@@ -30,7 +31,8 @@ impl Mapping {
 
 enum Edit {
     Grey,
-    Resize(Size, Filter),
+    /// With the columns and rows of the result that are kept.
+    Resize(Size, Filter, [Range<usize>; 2]),
     Window([isize; 2], Size, Color),
     Warp([[f64; 3]; 2], Size, Color),
 }
@@ -77,7 +79,7 @@ impl Plan {
         self.edits.iter().try_fold(Cow::Borrowed(picture), |picture, edit| {
             Ok(Cow::Owned(match *edit {
                 Edit::Grey => picture.to_grey(),
-                Edit::Resize(size, filter) => picture.resize(size, filter),
+                Edit::Resize(size, filter, ref part) => picture.resize(size, filter, part),
                 Edit::Window(corner, size, fill) => picture.window(corner, size, fill),
                 Edit::Warp(matrix, size, fill) => picture.warp(matrix, size, fill),
             }?))
@@ -140,12 +142,20 @@ impl Plan {
             self.mapping.scale[axis] *= size[axis] as f64 / old;
             self.mapping.offset[axis] *= size[axis] as f64 / old;
         }
-        if size == self.size { Ok(()) } else { self.push(size, Edit::Resize(size, filter)) }
+        if size == self.size { Ok(()) } else { self.push(size, Edit::Resize(size, filter, size.map(|side| 0..side))) }
     }
 
     /// Crops, or pads with 8-bit levels.
     pub(super) fn window(&mut self, corner: [isize; 2], size: Size, fill: [f32; 3]) -> Result<()> {
         self.mapping.offset = [0, 1].map(|axis| self.mapping.offset[axis] - corner[axis] as f64);
+        let is_crop = self.margin.is_none() && (0..2).all(|axis| {
+            usize::try_from(corner[axis]).is_ok_and(|start| start.saturating_add(size[axis]) <= self.size[axis])
+        });
+        if is_crop && let Some(Edit::Resize(.., part)) = self.edits.last_mut() {
+            let starts = [0, 1].map(|axis| part[axis].start + corner[axis] as usize);
+            (*part, self.size) = ([0, 1].map(|axis| starts[axis]..starts[axis] + size[axis]), size);
+            return Ok(());
+        }
         let is_whole = size == self.size && corner == [0, 0];
         if is_whole { Ok(()) } else { self.push(size, Edit::Window(corner, size, self.color(fill))) }
     }

@@ -20,6 +20,9 @@ use crate::ops::window::Axis;
 /// Below either, scaling to int16 and back costs more than it saves. Measured.
 const LEAST_FAST_DEPTH: usize = 48;
 const LEAST_FAST_OUTPUTS: usize = 24;
+/// So few channels are a picture's. Its windows are nearly flat, and filters keep only the little that
+/// varies, which rounding would swamp.
+const MOST_PICTURE_CHANNELS: usize = 4;
 
 /// What is known of a convolution before its input is. Pairs are (height, width).
 #[derive(Clone, Copy, Debug)]
@@ -71,7 +74,8 @@ impl Filter {
         let depth = self.taps() * self.inputs;
         let gains =
             depth >= LEAST_FAST_DEPTH && self.outputs >= LEAST_FAST_OUTPUTS && !self.suits_winograd(level);
-        Packing::new(level, if gains { self.precision } else { Precision::Exact }, [depth, self.outputs])
+        let may_round = gains && self.inputs > MOST_PICTURE_CHANNELS;
+        Packing::new(level, if may_round { self.precision } else { Precision::Exact }, [depth, self.outputs])
     }
 
     /// `output` has a row for each pixel of maps of this `size`, and is not empty.
@@ -86,11 +90,28 @@ impl Filter {
         let layer = Layer { filter: self, source, size, weight, epilogue };
         if self.is_depthwise(cpu.level) {
             depthwise::convolve(cpu, &layer, output)
-        } else if self.suits_winograd(cpu.level) && winograd::is_faster(cpu.level, &layer) {
-            winograd::convolve(cpu, &layer, output)
+        } else if let Some(grid) = winograd::plan(cpu.level, &self, &source, size, output.shape()[0]) {
+            winograd::convolve(cpu, &layer, grid, output)
         } else {
-            direct::convolve(cpu, &layer, output)
+            direct::convolve(cpu, &layer, None, output)
         }
+    }
+
+    /// The same for some pixels of the output, which has a row for each. There is one group.
+    pub fn convolve_some(
+        self,
+        cpu: &Cpu,
+        (source, weight): (Source, &[f32]),
+        (size, pixels): ([usize; 2], &[usize]),
+        epilogue: Epilogue,
+        output: &mut RowsMut,
+    ) -> Result<()> {
+        direct::convolve(cpu, &Layer { filter: self, source, size, weight, epilogue }, Some(pixels), output)
+    }
+
+    /// Whether an output of the source's size costs less whole than this many of its pixels do.
+    pub fn is_quicker_whole(&self, level: Level, source: Source, pixels: usize) -> bool {
+        winograd::plan(level, self, &source, source.size, pixels).is_some()
     }
 
     /// A pointwise convolution whose channels are those of a block of pixels, as in a transposed one.

@@ -18,7 +18,7 @@ pub fn valid_case(op: &str, load: Load, draw: &mut Draw) -> Case {
     let build = match op {
         "ChannelsLastConv" => conv_with_channels_last,
         _ if op.contains("ChannelsLast") || matches!(op, "CombineMaps" | "MoveChannels") => gpu_layer,
-        "Linear" | "MultiHeadAttention" | "AddLayerNorm" => transformer_layer,
+        "Linear" | "MultiHeadAttention" => transformer_layer,
         _ if op.contains("DeformConv") => deform_conv,
         "ResizedArgMax" | "ResizePlanes" | "ResizedMask" => tail,
         "DCNv2_TRT" | "Plugin" => deform_conv,
@@ -26,6 +26,7 @@ pub fn valid_case(op: &str, load: Load, draw: &mut Draw) -> Case {
         "PPScatterPlugin" | "ScatterBEV" => pillars,
         "PyramidROIAlign_TRT" => pyramid_plugin,
         "MultiScaleDeformableAttnTRT" => deform_attention,
+        "LstmSteps" => lstm,
         "TRTDCNv3" => dcnv3,
         "grid_sampler" | "GridSampler2DTRT" | "ATen" => grid_sample,
         _ if op.to_lowercase().contains("roi") => roi_align,
@@ -136,6 +137,11 @@ fn gpu_layer(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
             let sizes = [images, channels, draw.side(20), draw.side(20)].map(|size| size as i64);
             case.attribute("mode", text("linear")).input(HostTensor::new(&[4], &sizes))
         }
+        "ChannelsLastResizedSum" => {
+            let addend = [images, 2 * height, draw.pick(&[3 * width, 1]), channels];
+            let case = case.attribute("scales", Attribute::Floats(vec![2.0, 3.0]));
+            case.attribute("mode", text("linear")).input(draw.floats(&addend, 1.0))
+        }
         _ => case,
     }
 }
@@ -157,13 +163,21 @@ fn transformer_layer(op: &str, Load { images, items }: Load, draw: &mut Draw) ->
             Case::default().attribute("precision", text(draw.pick(&["exact", "fast"]))),
             &[&tokens, &[outputs, channels], &[outputs], &[draw.pick(&[images, 1]), items, outputs]],
         ),
-        "AddLayerNorm" => (Case::default(), &[&tokens, &[channels], &[channels], &tokens]),
         _ => (
             Case::default().int("heads", heads as i64),
             &[&tokens, &[images, keys, channels], &[images, keys, channels], &[heads, items, keys]],
         ),
     };
     shapes.iter().fold(case, |case, shape| case.input(draw.floats(shape, 1.0)))
+}
+
+fn lstm(_: &str, Load { images, items }: Load, draw: &mut Draw) -> Case {
+    let ((direction, count), hidden) = (draw.pick(&[("reverse", 1), ("bidirectional", 2)]), draw.side(20));
+    Case::default()
+        .text("direction", direction)
+        .input(draw.floats(&[items, images, count * 4 * hidden], 1.0))
+        .input(draw.floats(&[count, 4 * hidden, hidden], 1.0))
+        .input(draw.one_in(2).then(|| draw.floats(&[count, images, hidden], 1.0)))
 }
 
 fn deform_conv(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
