@@ -13,6 +13,7 @@ mod shared;
 pub mod simd;
 mod system;
 pub mod taps;
+mod task_host;
 pub mod transpose;
 pub mod warp;
 

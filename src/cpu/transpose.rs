@@ -49,6 +49,9 @@ pub fn transpose_block(level: Level, from: Rows, to: &mut RowsMut) {
 #[inline(always)]
 fn transpose_squares<S: Simd>(simd: S, from: Rows, to: &mut RowsMut) {
     let ([rows, columns], lanes) = (from.shape(), S::f32s::LEN);
+    if rows == 3 && to.view().is_dense() {
+        return interleave([from.row(0), from.row(1), from.row(2)], to.as_few_rows().row(0));
+    }
     if rows.min(columns) < lanes {
         return transpose_singly(from, to);
     }
@@ -69,6 +72,16 @@ fn transpose_squares<S: Simd>(simd: S, from: Rows, to: &mut RowsMut) {
                 );
             }
         }
+    }
+}
+
+/// A picture's planes. With their number a constant, the loop becomes vector code.
+#[inline(always)]
+fn interleave([first, second, third]: [&[f32]; 3], pixels: &mut [f32]) {
+    for (((pixel, &first), &second), &third) in
+        pixels.as_chunks_mut().0.iter_mut().zip(first).zip(second).zip(third)
+    {
+        *pixel = [first, second, third];
     }
 }
 

@@ -55,7 +55,9 @@ impl Lstm {
     fn filter(&self, shape: &[usize]) -> Result<Filter> {
         let (groups, axes) = (self.runs_backwards.len(), [Axis::even(1, 0, 1); 2]);
         match *shape {
-            [own, outputs, inputs @ 1..=usize::MAX] if own == groups && inputs.checked_mul(4) == Some(outputs) => {
+            [own, outputs, inputs @ 1..=usize::MAX]
+                if own == groups && inputs.checked_mul(4) == Some(outputs) =>
+            {
                 Ok(Filter { groups, inputs, outputs, kernel: [1, 1], axes, precision: self.precision })
             }
             _ => bail!("recurrence {shape:?} must be [{groups}, 4 * hidden, hidden]"),
@@ -65,7 +67,8 @@ impl Lstm {
 
 impl Op for Lstm {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
-        let state = [Dim::Fixed(self.runs_backwards.len()), inputs.dim(GATES, 1), self.recurrence.dim(inputs, 2)];
+        let state =
+            [Dim::Fixed(self.runs_backwards.len()), inputs.dim(GATES, 1), self.recurrence.dim(inputs, 2)];
         vec![Some([&[inputs.dim(GATES, 0)], &state[..]].concat()), Some(state.into()), Some(state.into())]
     }
 
@@ -88,7 +91,8 @@ impl Op for Lstm {
             }
             Ok(SharedSlice::new(state))
         };
-        let (states, sequence) = ([state(1, INITIAL[0])?, state(2, INITIAL[1])?], SharedSlice::new(call.output(0, None)?));
+        let (states, sequence) =
+            ([state(1, INITIAL[0])?, state(2, INITIAL[1])?], SharedSlice::new(call.output(0, None)?));
         if batch == 0 {
             return Ok(());
         }

@@ -71,7 +71,16 @@ impl Loadable {
             weights::gather(&mut external, options.budget)?;
         }
         host::ensure_free(bytes.as_ref().map_or(0, Vec::len))?;
-        Ok(Self { file, rows, has_static_shapes, replay_obstacle, bytes, external, lends_weights, skips_inputs })
+        Ok(Self {
+            file,
+            rows,
+            has_static_shapes,
+            replay_obstacle,
+            bytes,
+            external,
+            lends_weights,
+            skips_inputs,
+        })
     }
 
     /// What must outlive the session.

@@ -11,9 +11,9 @@ from onnx import numpy_helper
 from harness import sessions
 from harness.networks import Network, mobilenet_v2, unet
 from harness.profiled import run_profiled
-from harness.random_networks import WIDTH, random_network, silu, split_block, squeeze_and_excite
+from harness.random_networks import NEAREST, WIDTH, random_network, silu, split_block, squeeze_and_excite
 
-CONV = "ChannelsLastConv"
+CONV, SEPARABLE = "ChannelsLastConv", "SeparableConv"
 
 
 def image(channels=WIDTH, sides=(16, 24)):
@@ -135,10 +135,65 @@ def test_a_shuffle_of_channels_stays_in_the_layout(packed_ops):
     assert packed_ops(net.model([net.conv(shuffled, WIDTH)]), image(), edges=True)["MoveChannels"] == 2
 
 
+@pytest.mark.parametrize(
+    ("layers", "expected"),
+    [
+        ("pdp", {SEPARABLE: 1}),
+        ("pd", {SEPARABLE: 1}),
+        ("dp", {SEPARABLE: 1}),
+        ("dpdp", {SEPARABLE: 2}),
+        ("pdpp", {SEPARABLE: 1, CONV: 1}),
+        ("p+dp", {SEPARABLE: 1, CONV: 1}),
+        ("cdd", {CONV: 3}),
+    ],
+)
+def test_a_depthwise_layer_joins_the_pointwise_ones_beside_it(packed_ops, layers, expected):
+    net, y = Network(WIDTH), "x"
+    kinds = {"p": {"kernel": 1}, "d": {"group": WIDTH}, "c": {}}
+    for kind in layers + "+":
+        y = net.op("Add", y, "x") if kind == "+" else silu(net, net.conv(y, WIDTH, **kinds[kind]))
+    assert packed_ops(net.model([y]), image()) == expected
+
+
+def enlarged(net, y, scale, mode):
+    settings = NEAREST if mode == "nearest" else {"mode": mode}
+    if scale:
+        return net.op("Resize", y, "", net.constant(np.float32([1, 1, scale, scale])), **settings)
+    start, middle, end = (net.constant(np.array([at])) for at in (0, 2, 4))
+    sizes = [
+        net.op("Slice", net.op("Shape", y), start, middle),
+        net.op("Slice", net.op("Shape", "x"), middle, end),
+    ]
+    return net.op("Resize", y, "", "", net.op("Concat", *sizes, axis=0), **settings)
+
+
+@pytest.mark.parametrize("mode", ["nearest", "linear"])
+@pytest.mark.parametrize("by_scale", [True, False])
+@pytest.mark.parametrize(("kernel", "convolutions", "sums"), [(1, 6, 1), (3, 4, 0)])
+def test_joined_maps_are_mixed_before_they_are_enlarged(
+    packed_ops, mode, by_scale, kernel, convolutions, sums
+):
+    net = Network(WIDTH)
+    maps = [net.conv("x", 16 + stride, stride=stride) for stride in (1, 2, 4)]
+    parts = [enlarged(net, maps[1], 2 * by_scale, mode), maps[0], enlarged(net, maps[2], 4 * by_scale, mode)]
+    y = net.op("Relu", net.conv(net.op("Concat", *parts, axis=1, channels=55), 12, kernel))
+    ops = packed_ops(net.model([y]), image())
+    assert (ops[CONV], ops["ChannelsLastResizedSum"], ops["Relu"]) == (convolutions, sums, 0)
+
+
+@pytest.mark.parametrize("other", [lambda net, y: y, lambda net, y: net.op("GlobalAveragePool", y)])
+def test_an_enlarged_map_is_added_as_it_is_made(packed_ops, other):
+    net = Network(WIDTH)
+    y = net.conv("x", WIDTH)
+    total = net.op("Add", other(net, y), enlarged(net, net.pool(y), None, "linear"))
+    ops = packed_ops(net.model([total]), image())
+    assert (ops["ChannelsLastResizedSum"], ops["ChannelsLastResize"], ops["CombineMaps"]) == (1, 0, 0)
+
+
 @pytest.mark.parametrize("network", [mobilenet_v2, lambda: unet((8, 16))], ids=["mobilenet", "unet"])
 def test_no_layer_of_a_whole_network_is_left_to_onnx_runtime(packed_ops, network):
     ops = packed_ops(network(), image(3, (32, 48)), edges=True)
-    assert ops["MoveChannels"] == 2 and ops.keys() <= {CONV, "MoveChannels", "ChannelsLastPool"}
+    assert ops["MoveChannels"] == 2 and ops.keys() <= {CONV, SEPARABLE, "MoveChannels", "ChannelsLastPool"}
 
 
 @pytest.mark.parametrize("seed", range(int(os.environ.get("RUSTOPS_TEST_SEEDS", 16))))

@@ -5,7 +5,7 @@ use rustops::cpu::{Cpu, SerialHost};
 use rustops::ops::standalone::Case;
 use rustops::tensor::HostTensor;
 
-use crate::common::{Expected, assert_outputs_on_cpu_only, assert_refused, declaration};
+use crate::common::{Expected, assert_outputs, assert_outputs_on_cpu_only, assert_refused, declaration};
 use crate::support::layers::{ACTIVATIONS, activate, at, tabulate, text, with_activation, with_sizes};
 
 const OP: &str = "ChannelsLastConv";
@@ -211,6 +211,89 @@ fn deep_tiny_and_empty_layers_match_the_formula() {
         Layer { pixels: [1, 0, 0], pads: [2; 4], ..SAME },
     ] {
         layer.check(&mut Rng::with_seed(1));
+    }
+}
+
+#[test]
+fn separable_blocks_match_their_layers_formulas() {
+    for rng in &mut (0..24).map(Rng::with_seed).collect::<Vec<_>>() {
+        // Tall maps are shared out by lines, and a task takes wide ones in several steps.
+        let pixels = [[2, 9, 11], [1, 150, 10], [2, 40, 52]][rng.usize(..3)];
+        let (groups, [before, after]) = (rng.usize(3..70), sizes(1..9, rng));
+        let depthwise = Layer { groups, inputs: 1, outputs: 1, ..Layer::random(rng) };
+        let layers = [
+            Layer { inputs: before, outputs: groups, ..POINTWISE },
+            depthwise,
+            Layer { inputs: groups, outputs: after, ..POINTWISE },
+        ];
+        let layers = &layers[[0..3, 0..2, 1..3][rng.usize(..3)].clone()];
+        let input = HostTensor::random(
+            &[&pixels[..], &[layers[0].groups * layers[0].inputs]].concat(),
+            -1.0..1.0,
+            rng,
+        );
+        let mut map = Expected::from(&input);
+        let mut case = Case::default().int("layers", layers.len() as i64).input(input);
+        for (index, layer) in layers.iter().enumerate() {
+            let (outputs, [height, width]) = (layer.groups * layer.outputs, layer.kernel);
+            let weight = HostTensor::random(&[outputs, height, width, layer.inputs], -0.3..0.3, rng);
+            let (bias, low) = (HostTensor::random(&[outputs], -1.0..1.0, rng), -rng.f32());
+            let pixels = [map.shape[0], map.shape[1], map.shape[2]];
+            map = Layer { pixels, ..layer.clone() }.sums(&map, &Expected::from(&weight));
+            let biases = bias.to_f64().into_iter().cycle();
+            map.values.iter_mut().zip(biases).for_each(|(sum, bias)| *sum = (*sum + bias).max(low.into()));
+            case.inputs.splice(1..1, [Some(weight), Some(bias)]);
+            let own = |name| &*("earlier_".repeat(layers.len() - 1 - index) + name).leak();
+            let lists: [(_, &[usize]); 4] = [
+                ("group", &[layer.groups]),
+                ("strides", &layer.strides),
+                ("dilations", &layer.dilations),
+                ("pads", &layer.pads),
+            ];
+            case = lists
+                .into_iter()
+                .fold(case.float(own("low"), low), |case, (name, sizes)| with_sizes(case, own(name), sizes));
+        }
+        let residual = HostTensor::random(&map.shape, -1.0..1.0, rng);
+        map.values.iter_mut().zip(residual.to_f64()).for_each(|(value, term)| *value += term);
+        assert_outputs("SeparableConv", &case.int("adds_last", 1).input(residual), &[map], EXACT);
+    }
+}
+
+/// With few pixels chosen, with most, and with a NaN that only its neighbours may see.
+#[test]
+fn a_masked_layer_matches_the_formula() {
+    let (layer, rng) =
+        (Layer { pixels: [1, 17, 19], inputs: 32, outputs: 35, ..SAME }, &mut Rng::with_seed(0));
+    for (share, first) in [(0.1, 0.5), (0.9, 0.5), (0.9, f32::NAN)] {
+        let [mut input, weight] =
+            [[1, 17, 19, 32], [35, 3, 3, 32]].map(|shape| HostTensor::random(&shape, -0.3..0.3, rng));
+        input.values_mut()[0] = first;
+        let (mask, sums) = (
+            HostTensor::random(&[1, 17, 19], share - 1.0..share, rng),
+            layer.sums(&(&input).into(), &(&weight).into()),
+        );
+        let is_chosen = |y: usize, x: usize| mask.values::<f32>()[19 * y + x] > 0.0;
+        let expected =
+            tabulate(
+                [1, 35, 17, 19],
+                |[_, channel, y, x]| if is_chosen(y, x) { at(&sums, &[0, y, x, channel]) } else { 0.0 },
+            );
+        let as_planes = |map: &HostTensor| {
+            let (&[count, height, width, channels], map) = (map.shape(), Expected::from(map)) else {
+                unreachable!()
+            };
+            let planes = tabulate([count, channels, height, width], |[entry, channel, y, x]| {
+                at(&map, &[entry, y, x, channel])
+            });
+            HostTensor::new(
+                &planes.shape,
+                &planes.values.iter().map(|&value| value as f32).collect::<Vec<_>>(),
+            )
+        };
+        let case =
+            Case::default().int("padding", 1).input(as_planes(&input)).input(mask).input(as_planes(&weight));
+        assert_outputs("MMCVMaskedConv2d", &case, &[expected], EXACT);
     }
 }
 

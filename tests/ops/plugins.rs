@@ -8,11 +8,14 @@ use rustops::ops::standalone::Case;
 use rustops::ops::{Attribute, Dim, Shapes, Uploaded, find};
 use rustops::tensor::{DType, HostTensor};
 
+use crate::common::simulator::plant_bug;
 use crate::common::{
-    Expected, assert_outputs, assert_outputs_by_device, assert_refused, declaration, run_everywhere, stream,
+    Expected, assert_outputs, assert_outputs_by_device, assert_refused, declaration, rerun, run_everywhere,
+    stream,
 };
 use crate::support::batches::assert_images_run_alone;
 use crate::support::cases::with_input;
+use crate::support::layers::{at, tabulate, text, with_sizes};
 use crate::support::recorded::{self, Recording};
 use crate::support::sampling::{assert_bounded, input, input_mut, with_wild_input};
 
@@ -24,10 +27,6 @@ fn recorded(name: &str) -> (&'static str, Case) {
 
 fn floats(shape: &[usize]) -> HostTensor {
     HostTensor::filled(DType::F32, shape, 0)
-}
-
-fn text(text: &str) -> Attribute {
-    Attribute::Text(text.into())
 }
 
 #[test]
@@ -141,6 +140,64 @@ fn a_singular_matrix_spoils_only_its_own_inverse() {
             "{target}"
         );
         assert_eq!(values[8..], [0.0, 0.25, 0.5, 0.0], "{target}");
+    }
+}
+
+#[test]
+fn a_matrix_times_its_inverse_is_the_identity() {
+    for side in 1..=10 {
+        let mut matrices = HostTensor::random(&[37, side, side], -1.0..1.0, &mut fastrand::Rng::with_seed(0));
+        // Each matrix has its large values elsewhere, and so swaps other rows than its neighbours.
+        for (row, values) in matrices.values_mut::<f32>().chunks_mut(side).enumerate() {
+            values[(row + row / side) % side] += 12.0;
+        }
+        let given = Expected::from(&matrices);
+        for (target, outputs) in run_everywhere("InverseTRT", &Case::default().input(matrices)) {
+            let inverses = Expected::from(&outputs.unwrap()[0]);
+            let errors = tabulate([37, side, side], |[matrix, row, column]| {
+                let term = |step| at(&given, &[matrix, row, step]) * at(&inverses, &[matrix, step, column]);
+                (0..side).map(term).sum::<f64>() - f64::from(row == column)
+            });
+            assert!(errors.values.iter().all(|error| error.abs() < 1e-5), "{target}, side {side}");
+        }
+    }
+}
+
+#[test]
+fn a_window_of_attention_may_have_any_size() {
+    for mut rng in (0..24).map(fastrand::Rng::with_seed) {
+        let ([height, width, rows, columns], distributes) =
+            ([5, 6, 12, 15].map(|most| rng.usize(1..most)), rng.bool());
+        let windows = HostTensor::random(&[2, rows * columns, height, width], -1.0..1.0, &mut rng);
+        let given = Expected::from(&windows);
+        let expected = tabulate([2, height * width, height, width], |[image, plane, y, x]| {
+            let pixels = [[plane / width, plane % width], [y, x]];
+            let (own, seen) = (pixels[usize::from(!distributes)], pixels[usize::from(distributes)]);
+            let place = |axis: usize, side: usize| {
+                (seen[axis] + (side - 1) / 2).checked_sub(own[axis]).filter(|&at| at < side)
+            };
+            place(0, rows)
+                .zip(place(1, columns))
+                .map_or(0.0, |(row, column)| at(&given, &[image, row * columns + column, own[0], own[1]]))
+        });
+        let case =
+            with_sizes(Case::default().int("psa_type", distributes.into()), "mask_size", &[rows, columns]);
+        assert_outputs("MMCVPSAMask", &case.input(windows), &[expected], 0.0);
+    }
+}
+
+#[test]
+fn on_the_simulator_a_planted_bug_in_each_kernel_is_caught() {
+    for (file, right, wrong) in [
+        ("inverse.cu", "best = row;", "{}"),
+        ("scatter.cu", "(p.window[1] - 1) / 2", "p.window[1] / 2"),
+        ("scatter.cu", "owner < 0 ? 0", "owner <= 0 ? 0"),
+        ("pooling.cu", "index <= p.steps", "index < p.steps"),
+        ("pooling.cu", "ceilf(end) + 1", "ceilf(end)"),
+    ] {
+        let failure =
+            plant_bug(&mut rerun("each_matches_its_oracle_in_both_types").unwrap(), file, right, wrong);
+        assert!(failure.contains(" on CUDA: "), "{failure}");
     }
 }
 

@@ -14,6 +14,7 @@ import numpy as np
 import onnxruntime
 import openmmlab
 from mmengine import Config
+from PIL import Image, PngImagePlugin
 
 from harness import paths, pipelines
 from harness.pipelines import LOAD, PASS_THROUGH, Case, Stage, encoded, scenery
@@ -40,7 +41,16 @@ def record(stage, scope, python, normalization, file, outputs=None, box=None, pa
 
 
 def case(
-    scope, python, size, exported=None, task=(PASS_THROUGH, {}), divisor=1, grey=False, rgb=True, **more
+    scope,
+    python,
+    size,
+    exported=None,
+    task=(PASS_THROUGH, {}),
+    divisor=1,
+    grey=False,
+    rgb=True,
+    file=None,
+    **more,
 ):
     """`exported` are the transforms as mmdeploy writes them, where that differs."""
     load = step("LoadImageFromFile", color_type="grayscale") if grey else LOAD
@@ -48,7 +58,7 @@ def case(
     last = [step("Normalize", mean=mean, std=std, to_rgb=rgb), step("Pad", size_divisor=divisor)]
     stage = Stage([load, *(exported or python), *last], *task)
     normalization = {"mean": mean, "std": std, "bgr_to_rgb": rgb, "pad_size_divisor": divisor}
-    file = encoded(scenery(*size, seed=size[0]), "JPEG", quality=90)
+    file = file or encoded(scenery(*size, seed=size[0]), "JPEG", quality=90)
     return record(stage, scope, [load, *python], normalization, file, **more)
 
 
@@ -109,6 +119,16 @@ def transforms():
         case("mmocr", [step("ShortScaleAspectJitter", short_size=20, scale_divisor=8, **jitter)], WIDE),
     )
     yield "grey_line", line((131, 27), grey=True)
+    colours = Image.fromarray(np.random.default_rng(1).integers(0, 256, (16, 24, 3), np.uint8))
+    for name, chunk in {
+        "no_gamma": b"",
+        "gamma": b"gAMA" + (55_555).to_bytes(4, "big"),
+        "srgb": b"sRGB\0",
+    }.items():
+        chunks = PngImagePlugin.PngInfo()
+        if chunk:
+            chunks.add(chunk[:4], chunk[4:])
+        yield f"grey_png_{name}", line(None, grey=True, file=encoded(colours, "PNG", pnginfo=chunks))
 
 
 def floats(array):

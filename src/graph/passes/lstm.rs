@@ -16,7 +16,8 @@ pub fn adopt(patch: &Patch, context: &Context) -> Option<()> {
     patch.require(is_plain, "it has sequence lengths, peepholes, or gates or a layout of its own")?;
     require_wide_vectors(patch, context)?;
     let constant = |at| patch.constant(node.input(at)?).filter(|own| own.dtype() == Some(DType::F32));
-    let (weight, recurrence) = patch.expect(constant(1).zip(constant(2)), "its weights are not f32 constants")?;
+    let (weight, recurrence) =
+        patch.expect(constant(1).zip(constant(2)), "its weights are not f32 constants")?;
     let ([directions, rows, inputs], [.., hidden]) = (weight.shape()?, recurrence.shape::<3>()?);
     let has_both = node.text("direction", "forward")? == "bidirectional";
     let fits = recurrence.shape() == Some([1 + usize::from(has_both), rows, hidden])
@@ -36,7 +37,8 @@ pub fn adopt(patch: &Patch, context: &Context) -> Option<()> {
     let matrix = patch.shared((node.inputs[1], "rows", 0), matrix)?;
     let bias = patch.tensor(&HostTensor::new(&[bias.len()], &bias));
     let gates = patch.add(Node::ours(LINEAR, &[node.input(0)?, matrix, bias]));
-    let mut steps = Node::ours(STEPS, &[gates, node.inputs[2]]).with_those_of(node, &["direction"]).accepted()?;
+    let mut steps =
+        Node::ours(STEPS, &[gates, node.inputs[2]]).with_those_of(node, &["direction"]).accepted()?;
     steps.inputs.extend(node.inputs.iter().skip(5).take(2));
     let output = |at| node.outputs.get(at).copied().filter(|&own| own != Id::ABSENT);
     steps.outputs = (0..3).map(|at| output(at).unwrap_or_else(|| patch.output_for(STEPS))).collect();

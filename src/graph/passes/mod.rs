@@ -20,6 +20,7 @@ mod linear;
 mod lstm;
 mod report;
 mod roi_levels;
+mod separable;
 mod slices;
 mod stand_ins;
 mod tails;
@@ -100,6 +101,7 @@ const PASSES: &[(Stage, &[Target], Pass, &str)] = &[
     (Speed, &[Cpu], tails::adopt_resize, RESIZE),
     (Speed, &[Cpu], transposes::adopt, "a Transpose to or from channels last runs on our kernel"),
     (Speed, &[Cpu], cpu_convolutions::pack, ""),
+    (Speed, &[Cpu], separable::join, "a depthwise convolution runs as one op with the pointwise ones beside it"),
     (Speed, &[Cuda], channels_last::lay_out, "a layer is laid out for the GPU"),
     (StandIn, ALL, stand_ins::deform_conv, "DeformConv runs on our kernel"),
     (StandIn, ALL, stand_ins::roi_align, "RoiAlign runs on our kernel"),

@@ -79,7 +79,10 @@ fn parts<'a>(graph: &'a Graph, maps: &[Id], outputs: usize) -> Option<Vec<Part<'
             let shrinks = area(source).zip(area(map)).is_some_and(|(from, to)| to < from);
             if graph[source].sizes::<4>() == graph[map].sizes::<4>() && resize.input(3).is_some() {
                 part.map = source;
-            } else if !shrinks && scale.is_none_or(|scale| scale > 1.0) && count >= LEAST_CHANNELS.max(outputs / 2) {
+            } else if !shrinks
+                && scale.is_none_or(|scale| scale > 1.0)
+                && count >= LEAST_CHANNELS.max(outputs / 2)
+            {
                 (part.map, part.resize) = (source, Some(resize));
             }
         }

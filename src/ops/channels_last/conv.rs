@@ -53,15 +53,15 @@ struct Conv {
 }
 
 #[derive(Clone, Copy)]
-struct Settings {
+pub(super) struct Settings {
     axes: [Axis; 2],
     groups: usize,
-    spread: [usize; 2],
+    pub spread: [usize; 2],
     precision: Precision,
 }
 
 impl Settings {
-    fn parse(attributes: &Attributes) -> Result<Self> {
+    pub fn parse(attributes: &Attributes) -> Result<Self> {
         let pair = |name| sizes::<2>(attributes, name, 1);
         let (strides, dilations) = (pair("strides")?, pair("dilations")?);
         let pads = match attributes.sizes("pads", 0)?.as_deref() {
@@ -74,7 +74,7 @@ impl Settings {
         Ok(Self { axes: [0, 1].map(axis), groups, spread, precision: precision(attributes)? })
     }
 
-    fn filter(&self, weight: &[usize]) -> Result<Filter> {
+    pub fn filter(&self, weight: &[usize]) -> Result<Filter> {
         let Self { axes, groups, spread, precision } = *self;
         let &[outputs, height, width, inputs] = weight else { bail!("weight {weight:?} must have 4 axes") };
         ensure!(!weight.contains(&0) && outputs % groups == 0, "weight {weight:?} is not valid");
@@ -86,8 +86,18 @@ impl Settings {
         Ok(Filter { groups, inputs, outputs: outputs / groups, kernel: [height, width], axes, precision })
     }
 
+    /// As much of the sums' shape as the input's and the weight's tell.
+    pub fn dims(&self, input: [Dim; 4], weight: impl Fn(usize) -> Dim) -> [Dim; 4] {
+        let Self { axes, spread, .. } = *self;
+        let side = |at: usize| {
+            input[at + 1]
+                .map(|size| axes[at].output_size(size, weight(at + 1).size()?)?.checked_mul(spread[at]))
+        };
+        [input[0], side(0), side(1), weight(0).map(|rows| Some(rows / (spread[0] * spread[1])))]
+    }
+
     /// The shape of the sums for an input of this shape.
-    fn sums(&self, filter: &Filter, input: [usize; 4]) -> Result<[usize; 4]> {
+    pub fn sums(&self, filter: &Filter, input: [usize; 4]) -> Result<[usize; 4]> {
         let (channels, kernel, [down, across]) = (filter.inputs * filter.groups, filter.kernel, self.spread);
         ensure!(input[3] == channels, "the input has {} channels, but the weight takes {channels}", input[3]);
         let [Some(height), Some(width)] =
@@ -163,14 +173,8 @@ impl Conv {
 
 impl Op for Conv {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
-        let (input, Settings { axes, spread, .. }) = (dims_of(inputs, INPUT), self.settings);
-        let weight = |axis| self.weight.dim(inputs, axis);
-        let side = |at: usize| {
-            input[at + 1]
-                .map(|size| axes[at].output_size(size, weight(at + 1).size()?)?.checked_mul(spread[at]))
-        };
-        let channels = weight(0).map(|rows| Some(rows / (spread[0] * spread[1])));
-        vec![self.finish.output_dims(inputs, vec![input[0], side(0), side(1), channels])]
+        let sums = self.settings.dims(dims_of(inputs, INPUT), |axis| self.weight.dim(inputs, axis));
+        vec![self.finish.output_dims(inputs, sums.into())]
     }
 
     fn prepare(&mut self, constants: &mut Constants) -> Result<()> {

@@ -10,9 +10,11 @@ mod join;
 mod linear;
 mod pool;
 mod resize;
+mod separable;
 
 pub(super) use combine::{Combination, Operand};
 pub use join::MOST_PARTS;
+pub use separable::EARLIER;
 
 use super::standalone::Case;
 use super::{Attributes, Declaration, Dim, Op, Port, Shapes};
@@ -34,6 +36,7 @@ pub const OPS: &[Declaration] = &[
     pool::MEAN,
     resize::RESIZE,
     resize::RESIZED_SUM,
+    separable::SEPARABLE,
 ];
 
 const INPUT: usize = 0;

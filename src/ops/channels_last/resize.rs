@@ -4,7 +4,9 @@ use fearless_simd::dispatch;
 use fearless_simd::prelude::*;
 
 use super::combine::{broadcast_dims, broadcast_shape};
-use super::{Combination, INPUT, Operand, Output, declare, declare_for_cpu, dims_of, for_each_line, is_wide, with_maps};
+use super::{
+    Combination, INPUT, Operand, Output, declare, declare_for_cpu, dims_of, for_each_line, is_wide, with_maps,
+};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Activation;
@@ -94,7 +96,8 @@ impl Resize {
         addend: Option<&[f32]>,
         output: &mut [f32],
     ) -> Result<()> {
-        let (cpu, values, [_, height, width, channels]) = (&call.device, call.floats(INPUT)?, call.dims(INPUT)?);
+        let (cpu, values, [_, height, width, channels]) =
+            (&call.device, call.floats(INPUT)?, call.dims(INPUT)?);
         if output.is_empty() {
             return Ok(());
         }
@@ -161,7 +164,9 @@ impl Op for Resize {
 impl Op for ResizedSum {
     fn output_shapes(&self, inputs: &Shapes) -> Vec<Option<Vec<Dim>>> {
         let resized = self.0.dims(inputs);
-        vec![Some(resized.map_or([Dim::Unknown; 4], |own| broadcast_dims(own, dims_of(inputs, ADDEND))).into())]
+        vec![Some(
+            resized.map_or([Dim::Unknown; 4], |own| broadcast_dims(own, dims_of(inputs, ADDEND))).into(),
+        )]
     }
 
     fn run_cpu(&self, call: &Call<Cpu>) -> Result<()> {
@@ -174,8 +179,10 @@ impl Op for ResizedSum {
             }
             let mut values = call.device.scratch(&resized)?;
             self.0.resize(call, geometry, None, &mut values)?;
-            let operands = vec![Operand::broadcast(&values[..], resized), Operand::broadcast(&addend[..], other)];
-            Combination { shape, operands, multiplies: false, activation: Activation::NONE }.compute(&call.device, output)
+            let operands =
+                vec![Operand::broadcast(&values[..], resized), Operand::broadcast(&addend[..], other)];
+            Combination { shape, operands, multiplies: false, activation: Activation::NONE }
+                .compute(&call.device, output)
         })
     }
 }

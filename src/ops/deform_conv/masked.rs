@@ -6,12 +6,12 @@
 use super::cuda::{self, Field, OrderedWeight};
 use super::layout::Layout;
 use super::{Filter, Geometry, OPS};
+use crate::cpu::Cpu;
 use crate::cpu::epilogue::{Activation, Epilogue};
 use crate::cpu::floats::Floats as HostFloats;
 use crate::cpu::lists::ScratchList;
 use crate::cpu::matmul::Precision;
 use crate::cpu::rows::{Rows, RowsMut};
-use crate::cpu::Cpu;
 use crate::cpu::transpose::transpose_each;
 use crate::cuda::{Floats, Gpu, Grid, twin};
 use crate::ops::channels_last::convolution::{self, Source};
@@ -127,7 +127,8 @@ impl Plain {
             output.fill(0.0);
             return Ok(());
         }
-        let pixels = Layout::Planes.with_channels_last(cpu, HostFloats::Borrowed(input), [1, inputs, 1, area])?;
+        let pixels =
+            Layout::Planes.with_channels_last(cpu, HostFloats::Borrowed(input), [1, inputs, 1, area])?;
         let layer = (Source { parts: &[Rows::dense(&pixels, inputs)], images: 1, size }, weight);
         // Winograd's way would spread a NaN to pixels that do not read it.
         let is_finite = || input.iter().fold(true, |all, value| all & value.is_finite());
@@ -136,7 +137,9 @@ impl Plain {
         let rows = &mut RowsMut::dense(&mut sums, outputs);
         if takes_all {
             filter.convolve(cpu, layer, size, epilogue, rows)?;
-            (0..area).filter(|&pixel| mask[pixel] <= 0.0 || mask[pixel].is_nan()).for_each(|pixel| rows.row(pixel).fill(0.0));
+            (0..area)
+                .filter(|&pixel| mask[pixel] <= 0.0 || mask[pixel].is_nan())
+                .for_each(|pixel| rows.row(pixel).fill(0.0));
             return transpose_each(cpu, &sums, [area, outputs], output);
         }
         filter.convolve_some(cpu, layer, (size, &chosen), epilogue, rows)?;
@@ -146,7 +149,10 @@ impl Plain {
             for (index, channel) in channels.enumerate() {
                 let plane = band.row(index);
                 plane.fill(0.0);
-                chosen.iter().zip(&planes[channel * chosen.len()..]).for_each(|(&pixel, &sum)| plane[pixel] = sum);
+                chosen
+                    .iter()
+                    .zip(&planes[channel * chosen.len()..])
+                    .for_each(|(&pixel, &sum)| plane[pixel] = sum);
             }
             Ok(())
         })

@@ -5,8 +5,8 @@ use fearless_simd::prelude::*;
 
 use super::Rows;
 use crate::Result;
-use crate::cpu::simd::{load, store};
 use crate::cpu::Cpu;
+use crate::cpu::simd::{load, store};
 
 /// Enough work to be worth a thread's waking.
 const VALUES_PER_TASK: usize = 1 << 15;

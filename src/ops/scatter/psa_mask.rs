@@ -61,7 +61,8 @@ impl PsaMask {
         let (area, [half_height, half_width]) = (height * width, self.window.map(|side| (side - 1) / 2));
         // The window's columns that reach the map from some pixel.
         let columns = (half_width + 1).saturating_sub(width)..self.window[1].min(half_width + width);
-        let (left, right) = (half_width.saturating_sub(columns.start), columns.end.saturating_sub(half_width + 1));
+        let (left, right) =
+            (half_width.saturating_sub(columns.start), columns.end.saturating_sub(half_width + 1));
         let (before, after) = if self.distributes { (left, right) } else { (right, left) };
         cpu.for_each_chunk(call.output::<T>(0, None)?, width * area, |task, planes| {
             let (image, plane_y) = (&input[task / height * places * area..], task % height);
@@ -81,7 +82,8 @@ impl PsaMask {
                 }
                 for (plane_x, plane) in planes.chunks_mut(area).enumerate() {
                     let xs = plane_x.saturating_sub(before)..width.min(plane_x + after + 1);
-                    let (own_x, seen_x) = if self.distributes { (plane_x, xs.start) } else { (xs.start, plane_x) };
+                    let (own_x, seen_x) =
+                        if self.distributes { (plane_x, xs.start) } else { (xs.start, plane_x) };
                     let step = if self.distributes { width as isize } else { 1 - width as isize };
                     let (near, mut at) = (&*near, (seen_x + left - own_x) * width + own_x);
                     for value in &mut plane[y * width..][xs] {

@@ -36,7 +36,8 @@ fn taps(from: usize, to: usize, wanted: Range<usize>, is_x: bool) -> Vec<Tap> {
 
 /// `target` takes the `part` of the result.
 pub fn resize(source: &Picture, size: Size, part: &[Range<usize>; 2], target: &mut Picture) {
-    let [across, down] = [0, 1].map(|axis| taps(source.size[axis], size[axis], part[axis].clone(), axis == 0));
+    let [across, down] =
+        [0, 1].map(|axis| taps(source.size[axis], size[axis], part[axis].clone(), axis == 0));
     // The stretched rows that the last target row used, which the next often shares.
     let mut rows = [(); 2].map(|()| (u32::MAX, vec![0; target.row_len() + 1]));
     let (level, mut padded) = (Level::new(), vec![0; source.row_len() + PAIR_BYTES]);

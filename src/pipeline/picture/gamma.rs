@@ -39,10 +39,13 @@ impl Gamma {
             let convert = |level| f64::from(to) * (f64::from(level) / f64::from(from)).powf(exponent);
             (0..=from).map(|level| convert(level).round() as u16).collect()
         };
-        let (linear, stored) = (table(255, self.white, 1.0 / self.exponent), table(self.white, 255, self.exponent));
+        let (linear, stored) =
+            (table(255, self.white, 1.0 / self.exponent), table(self.white, 255, self.exponent));
         picture.to_grey_by(|pixel| match pixel == [pixel[0]; 3] {
             true => pixel[0],
-            false => stored[luma(pixel.map(|level| linear[usize::from(level)].into()), LIBPNG) as usize] as u8,
+            false => {
+                stored[luma(pixel.map(|level| linear[usize::from(level)].into()), LIBPNG) as usize] as u8
+            }
         })
     }
 }

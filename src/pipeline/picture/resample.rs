@@ -117,7 +117,9 @@ impl Picture {
             let mut stretched = Self::black([across.len(), self.size[1]], self.channels)?;
             let mut sums = vec![0.0; self.row_len() + 1];
             let last = &down[down.len() - 1];
-            for (y, row) in stretched.rows_mut().enumerate().take(last.first + last.weights.len()).skip(down[0].first) {
+            for (y, row) in
+                stretched.rows_mut().enumerate().take(last.first + last.weights.len()).skip(down[0].first)
+            {
                 dispatch!(level, _ => self.sum_rows(&Span::one(y as f64, self.size[1]), &mut sums));
                 dispatch!(level, simd => sum_pixels(simd, &sums, &across, self.channels, row));
             }

@@ -19,7 +19,13 @@ impl Picture {
     }
 
     #[inline(always)]
-    fn warp_into<S: Simd, const C: usize>(&self, simd: S, target: &mut Self, matrix: [[f64; 3]; 2], fill: [u8; C]) {
+    fn warp_into<S: Simd, const C: usize>(
+        &self,
+        simd: S,
+        target: &mut Self,
+        matrix: [[f64; 3]; 2],
+        fill: [u8; C],
+    ) {
         let fixed = |position: f64| i64::from((1024.0 * position).round_ties_even() as i32);
         let steps: Vec<_> = (0..target.size[0]).map(|x| matrix.map(|row| fixed(row[0] * x as f64))).collect();
         let (pixels, [width, height]) = (self.pixels.as_chunks::<C>().0, self.size.map(|side| side as i64));
@@ -37,10 +43,16 @@ impl Picture {
                 let (left, top, right_share, lower_share) =
                     (x >> 5, y >> 5, (x & 31) as u64, (y & 31) as u64);
                 let at = 3 * (top * width + left);
-                if C == 3 && (0..width - 1).contains(&left) && top >= 0 && (at + 3 * width) as usize + PAIR_BYTES <= self.pixels.len() {
-                    let weights = |share: u64| [(32 - right_share) * share, right_share * share].map(|own| own as u16);
+                if C == 3
+                    && (0..width - 1).contains(&left)
+                    && top >= 0
+                    && (at + 3 * width) as usize + PAIR_BYTES <= self.pixels.len()
+                {
+                    let weights =
+                        |share: u64| [(32 - right_share) * share, right_share * share].map(|own| own as u16);
                     let upper = weigh_pair(simd, &self.pixels[at as usize..], weights(32 - lower_share));
-                    let lower = weigh_pair(simd, &self.pixels[(at + 3 * width) as usize..], weights(lower_share));
+                    let lower =
+                        weigh_pair(simd, &self.pixels[(at + 3 * width) as usize..], weights(lower_share));
                     let levels = (upper + lower + 512) >> 10;
                     *pixel = std::array::from_fn(|channel| levels[channel] as u8);
                     continue;

@@ -142,15 +142,21 @@ impl Plan {
             self.mapping.scale[axis] *= size[axis] as f64 / old;
             self.mapping.offset[axis] *= size[axis] as f64 / old;
         }
-        if size == self.size { Ok(()) } else { self.push(size, Edit::Resize(size, filter, size.map(|side| 0..side))) }
+        if size == self.size {
+            Ok(())
+        } else {
+            self.push(size, Edit::Resize(size, filter, size.map(|side| 0..side)))
+        }
     }
 
     /// Crops, or pads with 8-bit levels.
     pub(super) fn window(&mut self, corner: [isize; 2], size: Size, fill: [f32; 3]) -> Result<()> {
         self.mapping.offset = [0, 1].map(|axis| self.mapping.offset[axis] - corner[axis] as f64);
-        let is_crop = self.margin.is_none() && (0..2).all(|axis| {
-            usize::try_from(corner[axis]).is_ok_and(|start| start.saturating_add(size[axis]) <= self.size[axis])
-        });
+        let is_crop = self.margin.is_none()
+            && (0..2).all(|axis| {
+                usize::try_from(corner[axis])
+                    .is_ok_and(|start| start.saturating_add(size[axis]) <= self.size[axis])
+            });
         if is_crop && let Some(Edit::Resize(.., part)) = self.edits.last_mut() {
             let starts = [0, 1].map(|axis| part[axis].start + corner[axis] as usize);
             (*part, self.size) = ([0, 1].map(|axis| starts[axis]..starts[axis] + size[axis]), size);

@@ -17,9 +17,8 @@ const COPY_COST: usize = 6;
 
 /// `output` has a row for each pixel, or for each of those `chosen`.
 pub fn convolve(cpu: &Cpu, layer: &Layer, chosen: Option<&[usize]>, output: &mut RowsMut) -> Result<()> {
-    let Filter { inputs, kernel, axes, .. } = layer.filter;
-    let is_pointwise = chosen.is_none() && kernel == [1, 1]
-        && axes.iter().all(|axis| (axis.stride, axis.padding, axis.end_padding) == (1, 0, 0));
+    let Filter { inputs, kernel, .. } = layer.filter;
+    let is_pointwise = chosen.is_none() && layer.filter.is_pointwise();
     for_each_part(cpu, (layer.packed(cpu.level), COPY_COST), layer.epilogue, output, |mut part| {
         let pixels = part.rows.clone();
         part.fetch_from(Ahead::of(layer.source.parts[0]), kernel[0] / 2 * layer.size[1]);
@@ -27,9 +26,10 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, chosen: Option<&[usize]>, output: &mut
         match (&mut corners, chosen) {
             (None, _) => {}
             (Some(corners), None) => locate(layer, pixels.start, corners),
-            (Some(corners), Some(chosen)) => {
-                corners.chunks_mut(1).zip(&chosen[pixels.clone()]).for_each(|(corner, &pixel)| locate(layer, pixel, corner))
-            }
+            (Some(corners), Some(chosen)) => corners
+                .chunks_mut(1)
+                .zip(&chosen[pixels.clone()])
+                .for_each(|(corner, &pixel)| locate(layer, pixel, corner)),
         }
         part.groups().try_for_each(|group| {
             let channels = group * inputs..(group + 1) * inputs;

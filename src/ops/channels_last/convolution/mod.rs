@@ -1,10 +1,12 @@
 //! Convolution on the CPU: how a weight is packed, and which kernel runs.
 
+mod block;
 mod depthwise;
 mod direct;
 mod source;
 mod winograd;
 
+pub use block::{Block, Stage};
 use fearless_simd::Level;
 pub use source::Source;
 
@@ -56,6 +58,12 @@ impl Layer<'_> {
 impl Filter {
     fn taps(&self) -> usize {
         self.kernel[0] * self.kernel[1]
+    }
+
+    /// Whether each output pixel is made from the input's at its own place.
+    pub fn is_pointwise(&self) -> bool {
+        self.kernel == [1, 1]
+            && self.axes.iter().all(|axis| (axis.stride, axis.padding, axis.end_padding) == (1, 0, 0))
     }
 
     /// Whether each group lies within one vector, and is as wide in the output.

@@ -16,6 +16,7 @@ pub struct Load {
 
 pub fn valid_case(op: &str, load: Load, draw: &mut Draw) -> Case {
     let build = match op {
+        "SeparableConv" => separable,
         "ChannelsLastConv" => conv_with_channels_last,
         _ if op.contains("ChannelsLast") || matches!(op, "CombineMaps" | "MoveChannels") => gpu_layer,
         "Linear" | "MultiHeadAttention" => transformer_layer,
@@ -118,6 +119,21 @@ fn conv_with_channels_last(_: &str, Load { images, .. }: Load, draw: &mut Draw) 
     let [h, w, c] =
         [down.output(), across.output(), outputs].map(|size| if draw.one_in(6) { 1 } else { size });
     if draw.one_in(2) { case.input(draw.floats(&[images, h, w, c], 1.0)) } else { case }
+}
+
+fn separable(_: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
+    let (slides @ [down, across], channels, wide) =
+        ([Slide::new(draw), Slide::new(draw)], draw.side(9), draw.side(40));
+    let case = with_sizes(Case::default(), &[("layers", 2), ("group", wide)]);
+    let case = with_slides(case, ["strides", "dilations", "pads"], slides, draw);
+    let shapes: [&[usize]; 5] = [
+        &[images, down.input, across.input, channels],
+        &[wide, down.kernel, across.kernel, 1],
+        &[wide],
+        &[wide, 1, 1, channels],
+        &[wide],
+    ];
+    shapes.iter().fold(case, |case, shape| case.input(draw.floats(shape, 1.0)))
 }
 
 fn gpu_layer(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {

@@ -60,7 +60,8 @@ impl Grid {
 
     /// A patch's image, and its first output's line and column.
     fn corner(&self, patch: usize) -> [usize; 3] {
-        let start = |index: usize, dilation: usize| index / dilation * self.step * dilation + index % dilation;
+        let start =
+            |index: usize, dilation: usize| index / dilation * self.step * dilation + index % dilation;
         let (line, column) = (patch / self.patches[1], patch % self.patches[1]);
         let [down, across] = self.dilations;
         [line / self.patches[0], start(line % self.patches[0], down), start(column, across)]
@@ -79,8 +80,7 @@ pub fn plan(level: Level, filter: &Filter, source: &Source, size: [usize; 2], pi
             + patches.div_ceil(grid.most_patches()) * KERNEL_POSITION_COST * inputs * writes;
         (grid.step + 2).pow(2) * of_position
     };
-    let direct =
-        pixels * (9 * inputs * writes + WINDOW_COST * reads);
+    let direct = pixels * (9 * inputs * writes + WINDOW_COST * reads);
     // The larger patches have four times the rounding error.
     let steps: &[usize] = if filter.precision == Precision::Fast { &[4, 6] } else { &[4] };
     let best = steps.iter().map(|&step| Grid::new(filter, size, step)).min_by_key(cost);
@@ -92,7 +92,12 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, grid: Grid, output: &mut RowsMut) -> R
     convolve(cpu, layer, grid, output)
 }
 
-fn convolve_by<const SIDE: usize, const STEP: usize>(cpu: &Cpu, layer: &Layer, grid: Grid, output: &mut RowsMut) -> Result<()> {
+fn convolve_by<const SIDE: usize, const STEP: usize>(
+    cpu: &Cpu,
+    layer: &Layer,
+    grid: Grid,
+    output: &mut RowsMut,
+) -> Result<()> {
     let Filter { groups, inputs, outputs, .. } = layer.filter;
     let packing = layer.filter.packing(cpu.level);
     let work = Work {
@@ -210,7 +215,8 @@ impl<const SIDE: usize, const STEP: usize> Task<'_, SIDE, STEP> {
                     );
                 }
                 let first = patch * patches.stride + place.start;
-                let target = patches.values[first..][..(Self::POSITIONS - 1) * pitch + place.len()].as_mut_ptr();
+                let target =
+                    patches.values[first..][..(Self::POSITIONS - 1) * pitch + place.len()].as_mut_ptr();
                 for channel in covering::<S>(place.len()) {
                     let mut lines = [[zero; SIDE]; SIDE];
                     for (line, pixels) in lines.iter_mut().zip(&pixels) {
@@ -246,7 +252,8 @@ impl<const SIDE: usize, const STEP: usize> Task<'_, SIDE, STEP> {
     ) {
         let (level, inputs, (place, width)) = (self.cpu.level, patches.stride, weight.packing.panel(column));
         let (panel, blocks) = (&weight.words[place], inputs.div_ceil(kernels.rows));
-        let (next_panel, turns) = (Ahead::new(panel.as_ptr_range().end, panel.len()), blocks * Self::POSITIONS);
+        let (next_panel, turns) =
+            (Ahead::new(panel.as_ptr_range().end, panel.len()), blocks * Self::POSITIONS);
         for first in (0..inputs).step_by(kernels.rows) {
             let depth = first..inputs.min(first + kernels.rows);
             let taps = Rows::dense(panel, inputs * width).columns(depth.start * width..depth.end * width);
@@ -293,7 +300,8 @@ impl<const SIDE: usize, const STEP: usize> Task<'_, SIDE, STEP> {
                     let mut column = [zero; SIDE];
                     for (i, value) in column.iter_mut().enumerate() {
                         // SAFETY: the source reaches that vector of the last position.
-                        *value = unsafe { read(simd, source.add((SIDE * i + j) * sums.pitch + vector * lanes)) };
+                        *value =
+                            unsafe { read(simd, source.add((SIDE * i + j) * sums.pitch + vector * lanes)) };
                     }
                     for (line, &value) in lines.iter_mut().zip(&transforms::output::<S, SIDE, STEP>(column)) {
                         line[j] = value;
@@ -307,7 +315,12 @@ impl<const SIDE: usize, const STEP: usize> Task<'_, SIDE, STEP> {
                 // SAFETY: they are pixels of one of the task's patches.
                 let mut output = unsafe { output.share([first, count, across], channels.clone()) };
                 for (vector, lines) in halfway.iter().enumerate() {
-                    epilogue.store(simd, transforms::output::<S, SIDE, STEP>(lines[i]), vector * lanes, &mut output);
+                    epilogue.store(
+                        simd,
+                        transforms::output::<S, SIDE, STEP>(lines[i]),
+                        vector * lanes,
+                        &mut output,
+                    );
                 }
                 epilogue.finish_rest(self.cpu.level, &mut output);
             }
