@@ -6,7 +6,6 @@ mod findings;
 mod folder;
 pub mod geometry;
 mod network;
-mod parallel;
 mod params;
 pub mod picture;
 mod ports;

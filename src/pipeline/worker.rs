@@ -7,9 +7,9 @@ use super::network::{Item, Network};
 use super::picture::Picture;
 use super::preprocess::Plan;
 use super::tasks::View;
-use super::{Argument, Crop, Findings, Pipeline, Stage, parallel};
+use super::{Argument, Crop, Findings, Pipeline, Stage};
 use crate::Result;
-use crate::runtime::{Copier, Session, Stopper};
+use crate::runtime::{Copier, Session, Stopper, parallel};
 
 /// Bounds on one run, so that memory does not grow with the number of crops.
 const MOST_STACKED: usize = 32;

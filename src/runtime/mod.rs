@@ -11,6 +11,7 @@ cfg_if::cfg_if! {
         mod environment;
         mod missing_ops;
         mod options;
+        pub mod parallel;
         mod prepared;
         mod providers;
         mod runner;
@@ -26,7 +27,7 @@ cfg_if::cfg_if! {
         pub use environment::{Pools, Runtime};
         pub use missing_ops::OpUse;
         pub use options::{Gpu, Optimization, ProviderOptions, SessionOptions};
-                pub use runner::{Destination, Runner, Stopper};
+        pub use runner::{Destination, Runner, Stopper};
         pub use session::Session;
         pub use tensorrt_graph::{STANDARD_DEFORM_CONV, extend_profiles};
         pub use transfer::{Copier, Pinning, Staging, is_usable};

@@ -1,15 +1,20 @@
 //! Moving bytes between a caller's buffers and the session's, wherever either lies.
 
+use std::mem::MaybeUninit;
 use std::sync::Arc;
 
 use tracing::warn;
 
+use super::parallel;
 use crate::Result;
 use crate::cuda::{Buffer, Relay, Stream};
 use crate::memory::{Place, Region, host};
 
 /// ORT's CUDA kernels expect the alignment of its own allocations.
 const GPU_ALIGNMENT: usize = 256;
+
+/// Threads share a copy of several of these, most of whose time goes to faulting in the target's pages.
+const HOST_PIECE: usize = 4 << 20;
 
 /// Whether a session on `place` can use the region as it is, for elements of `size` bytes.
 pub fn is_usable(region: Region, place: Place, size: usize) -> bool {
@@ -134,6 +139,22 @@ impl Copier {
         assert_eq!(to.len, from.len);
         match (to.place, from.place) {
             _ if to.len == 0 || to.address == from.address => {}
+            (Place::Host, Place::Host) if to.len >= 4 * HOST_PIECE && !to.overlaps(from) => {
+                // SAFETY: as the caller promises.
+                let (to, from) = unsafe {
+                    (
+                        std::slice::from_raw_parts_mut(to.address.cast::<MaybeUninit<u8>>(), to.len),
+                        std::slice::from_raw_parts(from.address.cast(), to.len),
+                    )
+                };
+                let copy = |(to, from): (&mut [_], &[_])| {
+                    to.copy_from_slice(from);
+                    Ok(())
+                };
+                return parallel::map(to.chunks_mut(HOST_PIECE).zip(from.chunks(HOST_PIECE)), copy)
+                    .into_iter()
+                    .collect();
+            }
             // SAFETY: as the caller promises. A client may put both in one shared memory region.
             (Place::Host, Place::Host) => unsafe { std::ptr::copy(from.address, to.address, to.len) },
             (Place::Gpu(device), _) | (_, Place::Gpu(device)) => {

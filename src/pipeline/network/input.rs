@@ -8,9 +8,8 @@ use half::slice::HalfFloatSliceExt;
 use super::Item;
 use crate::cuda::{Floats, Gpu, NormalizePicture, Pointer, has_kernels};
 use crate::memory::{Place, Region, host};
-use crate::pipeline::parallel;
 use crate::pipeline::preprocess::Normalization;
-use crate::runtime::{Runner, Value};
+use crate::runtime::{Runner, Value, parallel};
 use crate::tensor::DType;
 use crate::{Result, ensure};
 

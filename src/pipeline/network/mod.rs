@@ -9,11 +9,11 @@ use std::time::Instant;
 use self::input::Input;
 use super::picture::Picture;
 use super::tasks::{Output, View};
-use super::{Findings, Phases, Stage, parallel};
+use super::{Findings, Phases, Stage};
 use crate::error::c_text;
 use crate::graph::Extent;
 use crate::memory::{Place, Region};
-use crate::runtime::{Destination, Runner, Session, Value};
+use crate::runtime::{Destination, Runner, Session, Value, parallel};
 use crate::tensor::HostTensor;
 use crate::{Error, Result, bail, ensure};
 

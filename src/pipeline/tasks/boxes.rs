@@ -5,7 +5,8 @@ use super::{Output, Source, Task, View};
 use crate::Result;
 use crate::pipeline::geometry::{Rectangle, clockwise};
 use crate::pipeline::params::setting;
-use crate::pipeline::{Field, Findings, parallel};
+use crate::pipeline::{Field, Findings};
+use crate::runtime::parallel;
 use crate::settings::Settings;
 
 /// What comes with each box.

@@ -49,7 +49,7 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, output: &mut RowsMut) -> Result<()> {
     let fills_vector = inputs == lanes(cpu.level);
     let all_pixels = output.shape()[0];
     let is_large = input.shape()[0] * channels > CACHED_VALUES;
-    let whole = [input, output.view()].map(|map| if is_large { Ahead::of(map) } else { Ahead::NOTHING });
+    let whole = is_large.then(|| [input, output.view()].map(Ahead::of));
     output.for_each_band(cpu, layer.size[1], |pixels, mut output| {
         let band = Band { cpu, layer, input, zeros: &zeros, pixels, all_pixels, whole };
         dispatch!(cpu.level, simd => match (inputs, kernel[1], across.stride, across.dilation) {
@@ -76,7 +76,7 @@ struct Band<'a> {
     pixels: Range<usize>,
     all_pixels: usize,
     /// The input and the output, unless they are small enough to be in the cache.
-    whole: [Ahead; 2],
+    whole: Option<[Ahead; 2]>,
 }
 
 /// The input pixels that a strip reads for a run of `TAPS` neighbouring taps. With one tap, there is one for
@@ -93,13 +93,16 @@ impl Band<'_> {
         simd: S,
         output: &mut RowsMut,
     ) -> Result<()> {
-        let (Layer { filter, size: [_, width], epilogue, .. }, channels) = (*self.layer, self.zeros.len());
+        let (Layer { filter, size: [height, width], epilogue, .. }, channels) =
+            (*self.layer, self.zeros.len());
         assert_eq!(self.layer.weight.len(), filter.taps() * filter.inputs * channels);
         let mut runs = ScratchList::new(self.cpu, &[filter.taps() / TAPS])?;
         for first in (0..self.pixels.len()).step_by(width) {
+            let line = (self.pixels.start + first) / width;
+            let place = [line / height, line % height];
             // The last strip overlaps the one before it, where the line is long enough.
             for left in (0..width).step_by(STRIP).map(|left| left.min(width.saturating_sub(STRIP))) {
-                self.locate::<TAPS, STRIDE>((self.pixels.start + first) / width, left, &mut runs);
+                self.locate::<TAPS, STRIDE>(place, left, &mut runs);
                 let ahead = self.upcoming(self.pixels.start + first + left);
                 let strip = first + left..first + width.min(left + STRIP);
                 let epilogue = epilogue
@@ -127,24 +130,25 @@ impl Band<'_> {
 
     /// What a strip at this pixel fetches for the next line: as many input pixels as it moves over, and its
     /// outputs.
-    fn upcoming(&self, pixel: usize) -> [Ahead; 2] {
+    #[inline(always)]
+    fn upcoming(&self, pixel: usize) -> Option<[Ahead; 2]> {
+        let [input, output] = self.whole?;
         let (reach, width) = (self.layer.filter.kernel[0] / 2, self.layer.size[1]);
         let shares = |whole: Ahead, lines: usize| {
             whole.shares(pixel + lines * width..pixel + lines * width + STRIP, self.all_pixels)
         };
-        [shares(self.whole[0], reach + 1), shares(self.whole[1], 1)]
+        Some([shares(input, reach + 1), shares(output, 1)])
     }
 
     #[inline(always)]
     fn locate<const TAPS: usize, const STRIDE: usize>(
         &self,
-        line: usize,
+        [image, line]: [usize; 2],
         left: usize,
         runs: &mut ScratchList<Run>,
     ) {
-        let Layer { filter: Filter { inputs, kernel, axes: [down, across], .. }, size, .. } = *self.layer;
-        let image = line / size[0];
-        let (top, step) = ((line - image * size[0]) * down.stride, if TAPS == 1 { across.stride } else { 1 });
+        let Layer { filter: Filter { inputs, kernel, axes: [down, across], .. }, .. } = *self.layer;
+        let (top, step) = (line * down.stride, if TAPS == 1 { across.stride } else { 1 });
         runs.clear();
         for row in 0..kernel[0] {
             let y = (top + row * down.dilation).wrapping_sub(down.padding);
@@ -167,7 +171,7 @@ unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const GRO
     simd: S,
     runs: &[Run],
     members: usize,
-    mut ahead: [Ahead; 2],
+    ahead: Option<[Ahead; 2]>,
     epilogue: &Epilogue,
     output: &mut RowsMut,
 ) {
@@ -175,10 +179,12 @@ unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const GRO
     let zero = S::f32s::splat(simd, 0.0);
     // The bytes of the first member of each lane's group.
     let leaders = S::u32s::from_fn(simd, |lane| (lane & !(members - 1)) as u32 * 0x0404_0404 + 0x0302_0100);
-    let paces = [ahead[0].pace(channels / S::f32s::LEN), ahead[1].pace(channels / S::f32s::LEN)];
+    let mut ahead = ahead.map(|both| both.map(|own| (own, own.pace(channels / S::f32s::LEN))));
     for channel in covering::<S>(channels) {
-        ahead[0].fetch(paces[0]);
-        ahead[1].fetch(paces[1]);
+        if let Some([(input, input_pace), (output, output_pace)]) = &mut ahead {
+            input.fetch(*input_pace);
+            output.fetch(*output_pace);
+        }
         let mut sums = [zero; STRIP];
         for run in runs {
             for member in 0..members {

@@ -1,4 +1,4 @@
-//! Work on several pictures at once. ORT lends its threads only to kernels, so each call brings its own.
+//! Work outside a run, such as on several pictures at once. ORT lends its threads only to kernels, so each call brings its own.
 
 use std::cell::Cell;
 use std::thread;
@@ -40,7 +40,7 @@ pub fn map<T: Send, R: Send>(
     thread::scope(|scope| {
         // A thread that cannot start leaves its share to the others.
         let start =
-            |_| thread::Builder::new().name("rustops-pictures".to_owned()).spawn_scoped(scope, work).ok();
+            |_| thread::Builder::new().name("rustops-helper".to_owned()).spawn_scoped(scope, work).ok();
         let helpers: Vec<_> = (1..threads).filter_map(start).collect();
         work();
         // The scope alone would not wait for a thread's last instructions, which lie in a library that is
