@@ -22,7 +22,7 @@ pub struct Arguments {
     /// An ONNX file, a folder that holds model.onnx, or a folder of mmdeploy's with pipeline.json
     model: PathBuf,
     /// The pictures to run a pipeline on
-    #[arg(conflicts_with_all = ["save", "all_layers", "profile", "inputs", "shapes", "seed"])]
+    #[arg(conflicts_with_all = ["save", "all_layers", "inputs", "shapes", "seed"])]
     pictures: Vec<PathBuf>,
     /// Draw what a pipeline finds onto a copy of the picture
     #[arg(long, value_name = "OUT.png", requires = "pictures")]
@@ -33,7 +33,7 @@ pub struct Arguments {
     /// Keep the inputs and every layer's tensors too
     #[arg(long)]
     all_layers: bool,
-    /// Show the time by op and by node
+    /// Show the time by op and by node, or that of a pipeline's phases
     #[arg(long)]
     profile: bool,
     /// The runs that a profile averages, after one to warm up
@@ -70,7 +70,8 @@ pub fn run(arguments: Arguments) -> Result<ExitCode> {
     if !arguments.pictures.is_empty() {
         let pipeline = arguments.pipeline.read(&arguments.model)?;
         let engine = arguments.engine.start(arguments.engine.device)?;
-        let results = pipeline::run(pipeline, &engine, &arguments.pictures, arguments.draw.as_deref())?;
+        let (drawing, runs) = (arguments.draw.as_deref(), arguments.profile.then_some(arguments.runs));
+        let results = pipeline::run(pipeline, &engine, &arguments.pictures, drawing, runs)?;
         return arguments.format.show(&results);
     }
     if let Some(pipeline) = arguments.pipeline.find(&arguments.model)? {

@@ -109,6 +109,20 @@ def test_deform_conv_loads_in_a_model_older_than_the_op(each_server, name, const
     assert_close(each_server.http.infer(each_server.load(name, old), feed), sessions.run(new, feed))
 
 
+@pytest.mark.parametrize(
+    ("op", "attribute", "number", "rank"), [("ReduceMax", "keepdims", 0, 0), ("Softmax", "axis", 0, 2)]
+)
+def test_a_list_of_one_stands_for_a_number(each_server, name, op, attribute, number, rank):
+    """CUDA-PointPillars' exporter writes `keepdims = [0]`."""
+    inputs = {"x": np.float32([[1, 2], [4, 3]])}
+    listed, plain = (
+        graphs.one_node(op, inputs, {"y": ("f4", rank)}, [], "", 13, **{attribute: value})
+        for value in ([number], number)
+    )
+    [answer] = each_server.http.infer(each_server.load(name, listed), inputs).values()
+    assert_allclose(answer.squeeze(), sessions.run(plain, inputs)["y"], rtol=1e-6)
+
+
 def test_a_pillar_off_the_map_fails_only_its_request(server, name):
     case = CASES["pillars_flat"]
     server.load(name, case.model())

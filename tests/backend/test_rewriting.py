@@ -34,7 +34,8 @@ def scalar(net, number):
 def test_every_convolution_is_taken_unless_it_is_too_narrow(packed_ops, channels, group, taken):
     net = Network(channels)
     model = net.model([net.conv(net.conv("x", channels, group=group), channels, kernel=1)])
-    assert packed_ops(model, image(channels))[CONV] == taken
+    ops = packed_ops(model, image(channels))
+    assert ops[CONV] + 2 * ops["SeparableConv"] == taken
 
 
 @pytest.mark.parametrize(

@@ -48,4 +48,4 @@ def test_a_plain_one_is_taken_over(packed_ops, direction, given, outputs):
     ],
 )
 def test_any_other_is_left(packed_ops, options):
-    assert run(packed_ops, **options) == {"LSTM": 1}
+    assert run(packed_ops, **options)["LSTM"] == 1

@@ -3,8 +3,9 @@
 import numpy as np
 import pytest
 
-from harness import graphs
+from harness import graphs, tool
 from harness.networks import Network
+from harness.small_network import save
 
 ARG_MAX, PLANES, MASK = "ResizedArgMax", "ResizePlanes", "ResizedMask"
 CHANNELS = 16
@@ -146,10 +147,11 @@ def test_rois_are_pooled_from_the_last_convolution_as_it_is(packed_ops):
         ((9, 1, 8), (30, 8), False),
     ],
 )
-def test_a_transpose_moves_to_small_operands(ops_run, centres, pixels, is_moved):
-    net, rng = Network(1), np.random.default_rng(3)
-    inputs = {"x": rng.random(centres, np.float32), "pixels": rng.random(pixels, np.float32)}
-    y = net.op("Transpose", net.op("Sub", "x", "pixels"), perm=[0, 2, 1])
-    fed = [graphs.value(name, array.shape) for name, array in inputs.items()]
-    ops = ops_run(graphs.model(net.nodes, fed, [graphs.value(y, [None] * 3)]), inputs)
-    assert ops["Transpose"] == (2 if is_moved else 1)
+def test_a_transpose_moves_to_small_operands(ops_run, tmp_path, centres, pixels, is_moved):
+    net = Network(1)
+    y = net.op("Transpose", net.op("Sub", "x", net.random(*pixels)), perm=[0, 2, 1])
+    distances = graphs.model(
+        net.nodes, [graphs.value("x", centres)], [graphs.value(y, [None] * 3)], net.constants
+    )
+    ops_run(distances, {"x": np.random.default_rng(3).random(centres, np.float32)})
+    assert bool(tool.report("inspect", save(tmp_path, distances))["rewrites"]) == is_moved

@@ -35,6 +35,14 @@ def test_run_prints_and_draws_what_it_finds(folders, tmp_path):
     assert drawn[10, 20].sum() > drawn[20, 20].sum() > drawn[35, 5].sum() == 0
 
 
+def test_run_times_each_phase(folders):
+    detector, _, picture = folders
+    (answer,) = tool.report("run", detector, picture, "--profile", "--runs", 2)["pictures"]
+    assert list(answer["profile"]) == ["decoding_ms", "before_ms", "network_ms", "after_ms"]
+    assert min(answer["profile"].values()) > 0
+    assert "post-processing" in tool.run("run", detector, picture, "--profile").stdout
+
+
 def test_run_takes_a_chain_and_parameters(folders):
     detector, pose, picture = folders
     settings = "--set", "crop_label=1", "--set", "score_threshold=0.1", "--set", "then.box_padding=2"

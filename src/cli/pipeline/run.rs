@@ -3,11 +3,12 @@
 use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::Duration;
 
 use rustops::graph::OnnxFile;
 use rustops::pipeline::geometry::{Point, Quad};
 use rustops::pipeline::picture::Decoding;
-use rustops::pipeline::{Findings, Pipeline, Query, Worker};
+use rustops::pipeline::{Findings, Phases, Pipeline, Query, Worker};
 use rustops::{Result, ensure};
 use serde::Serialize;
 
@@ -26,6 +27,41 @@ struct Answer {
     width: usize,
     height: usize,
     found: Vec<Thing>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    profile: Option<Profile>,
+}
+
+/// Means over some runs.
+#[derive(Serialize)]
+struct Profile {
+    decoding_ms: f64,
+    before_ms: f64,
+    network_ms: f64,
+    after_ms: f64,
+}
+
+impl Profile {
+    fn of(runs: &[Phases]) -> Self {
+        let mean = |phase: fn(&Phases) -> Duration| {
+            runs.iter().map(phase).sum::<Duration>().as_secs_f64() * 1e3 / runs.len() as f64
+        };
+        Self {
+            decoding_ms: mean(|run| run.decoding),
+            before_ms: mean(|run| run.before),
+            network_ms: mean(|run| run.network),
+            after_ms: mean(|run| run.after),
+        }
+    }
+
+    fn rows(&self) -> [[String; 2]; 4] {
+        [
+            ("decoding", self.decoding_ms),
+            ("pre-processing", self.before_ms),
+            ("network", self.network_ms),
+            ("post-processing", self.after_ms),
+        ]
+        .map(|(phase, ms)| [phase.to_owned(), format!("{ms:.3}")])
+    }
 }
 
 /// An object, a text, a class, or a class's part of a segmentation.
@@ -55,12 +91,13 @@ struct Thing {
     keypoints: Option<Vec<[f32; 3]>>,
 }
 
-/// `drawing` is where to draw what is found.
+/// `drawing` is where to draw what is found, and `runs` are those to time.
 pub fn run(
     pipeline: Pipeline,
     engine: &Engine,
     pictures: &[PathBuf],
     drawing: Option<&Path>,
+    runs: Option<u16>,
 ) -> Result<Results> {
     ensure!(drawing.is_none() || pictures.len() == 1, "--draw takes one picture");
     let pipeline = Arc::new(pipeline);
@@ -68,8 +105,9 @@ pub fn run(
     let mut worker = Worker::new(pipeline.clone(), sessions.collect::<Result<_>>()?, None)?;
     let answer = |path: &PathBuf| {
         let file = std::fs::read(path).map_err(unreadable(path))?;
-        let found = worker.process(&[Query { file: &file, ..Query::default() }]).0.remove(0);
-        let found = found.map_err(|error| error.within(path.display()))?;
+        let mut process = || worker.process(&[Query { file: &file, ..Query::default() }]);
+        let found = process().0.remove(0).map_err(|error| error.within(path.display()))?;
+        let profile = runs.map(|runs| Profile::of(&Vec::from_iter((0..runs).map(|_| process().1))));
         if let Some(drawing) = drawing {
             draw(&Decoding { is_grey: false, ..pipeline.decoding }.decode(&file)?, &found, drawing)?;
         }
@@ -78,7 +116,7 @@ pub fn run(
             thing.name =
                 thing.label.and_then(|label| pipeline.stages[0].class_names.get(label as usize).cloned());
         }
-        Ok(Answer { file: path.clone(), width, height, found: things })
+        Ok(Answer { file: path.clone(), width, height, found: things, profile })
     };
     Ok(Results { pictures: pictures.iter().map(answer).collect::<Result<_>>()? })
 }
@@ -136,12 +174,13 @@ impl Thing {
 
 impl Report for Results {
     fn print(&self) {
-        for Answer { file, width, height, found } in &self.pictures {
+        for Answer { file, width, height, found, profile } in &self.pictures {
             let title = format!("{}, {width} x {height}", file.display());
             if found.is_empty() {
                 println!("{}: nothing found\n", one_line(&title));
             }
             table(&title, found.iter().map(Thing::row));
+            table("Time, in ms", profile.iter().flat_map(Profile::rows));
         }
     }
 }

@@ -17,6 +17,7 @@ mod guards;
 mod joined_offsets;
 mod layers;
 mod linear;
+mod listed_numbers;
 mod lstm;
 mod report;
 mod roi_levels;
@@ -66,6 +67,7 @@ const RESIZE: &str = "a linear Resize runs on our kernel, with the activation af
 /// In the order in which they run.
 #[rustfmt::skip]
 const PASSES: &[(Stage, &[Target], Pass, &str)] = &[
+    (Repair, ALL, listed_numbers::unwrap, "an attribute that must be a number is not a list of one"),
     (Repair, ALL, detr_head::repair, "a DETR head takes each picture's boxes from its own queries"),
     (Claim, ALL, aten::translate, "an ATen node becomes the op that it names"),
     (Claim, ALL, claim::claim, "a custom op moves to our domain"),

@@ -131,7 +131,7 @@ fn outline(pixels: &[usize], width: usize) -> Result<Vec<Pixel>> {
     let size = [right - left, bottom - top].map(|span| span as usize + 1);
     let mut mask = host::zeros(size[0] * size[1])?;
     pixels.iter().for_each(|[x, y]| mask[(y - top) as usize * size[0] + (x - left) as usize] = true);
-    let outer = geometry::borders(&mask, size, |is_set| is_set)?.swap_remove(0);
+    let outer = geometry::borders(&mask, size, |is_set| is_set)?.iter().next().unwrap_or_default();
     Ok(outer.into_iter().map(|[x, y]| [x + left, y + top]).collect())
 }
 

@@ -92,7 +92,7 @@ impl Task for Binarized {
             geometry::borders(&map, [width, height], |probability| probability > self.mask_threshold)?;
         // MMOCR takes them in OpenCV's order, and one more than it says.
         for border in borders.iter().rev().take(self.most_candidates.saturating_add(1)) {
-            let polygon = geometry::simplify(border, self.epsilon_ratio * geometry::perimeter(border));
+            let polygon = geometry::simplify(&border, self.epsilon_ratio * geometry::perimeter(&border));
             if polygon.len() < 4 {
                 continue;
             }

@@ -1,7 +1,7 @@
 """From a JPEG's bytes to results: through Triton and its client, beside mmdeploy's SDK and OpenCV.
 
-Pre- and post-processing are then timed alone, round a network that only gives stored outputs. There the SDK
-gets pixels, and rustops a BMP file, which it must still read.
+Pre- and post-processing are then timed alone, round a network that only gives stored outputs. Decoding
+is left out: the SDK gets pixels, and our time is that of the other phases in `rustops run --profile`.
 """
 
 import shutil
@@ -15,15 +15,15 @@ from pathlib import Path
 
 import numpy as np
 import onnx
-from PIL import Image
 
-from benches.served import served, serving
+from benches.served import serving
 from benches.timing import Settings, Table, Trial, best_ms, timed
-from harness import paths
-from harness.pipelines import answering, encoded, request
+from harness import paths, tool
+from harness.pipelines import answering, request
 from harness.server import Server
 
 COLUMNS = ["rustops", "SDK", "gain"]
+PROFILED_RUNS = 20
 
 
 @contextmanager
@@ -63,16 +63,25 @@ def without_network(server: Server, folder: Path, copy: Path) -> Path:
     return copy
 
 
+def without_decoding(folder: Path, picture: Path) -> float:
+    (answer,) = tool.report("run", folder, picture, "--profile", "--runs", PROFILED_RUNS)["pictures"]
+    return float(sum(answer["profile"].values()) - answer["profile"]["decoding_ms"]) / 1e3
+
+
+@contextmanager
+def rustops(server: Server, folder: Path, picture: Path, is_whole: bool) -> Iterator[Trial]:
+    if not is_whole:
+        yield partial(without_decoding, folder, picture)
+        return
+    shutil.copytree(folder, server.repository / folder.name / "1", ignore=shutil.ignore_patterns("*.pth"))
+    yield timed(partial(server.http.infer, server.load(folder.name, None), request(picture.read_bytes())))
+    server.unload(folder.name)
+    shutil.rmtree(server.repository / folder.name)
+
+
 def compare(server: Server, python: Path, folder: Path, picture: Path, is_whole: bool) -> dict[str, float]:
-    name = folder.name if is_whole else f"{folder.name}_alone"
-    shutil.copytree(folder, server.repository / name / "1", ignore=shutil.ignore_patterns("*.pth"))
-    inputs = request(picture.read_bytes() if is_whole else encoded(Image.open(picture), "BMP"))
-    server.load(name, None)
-    ours = timed(partial(server.http.infer, name, inputs)) if is_whole else served(server, name, inputs)
-    with sdk(python, folder, picture, is_whole) as theirs:
+    with rustops(server, folder, picture, is_whole) as ours, sdk(python, folder, picture, is_whole) as theirs:
         figures = best_ms({"rustops": ours} | theirs)
-    server.unload(name)
-    shutil.rmtree(server.repository / name)
     return figures | ({"gain": figures["SDK"] / figures["rustops"]} if theirs else {})
 
 
