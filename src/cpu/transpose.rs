@@ -49,8 +49,10 @@ pub fn transpose_block(level: Level, from: Rows, to: &mut RowsMut) {
 #[inline(always)]
 fn transpose_squares<S: Simd>(simd: S, from: Rows, to: &mut RowsMut) {
     let ([rows, columns], lanes) = (from.shape(), S::f32s::LEN);
-    if rows == 3 && to.view().is_dense() {
-        return interleave([from.row(0), from.row(1), from.row(2)], to.as_few_rows().row(0));
+    match rows {
+        2 if to.view().is_dense() => return interleave::<2>(from, to),
+        3 if to.view().is_dense() => return interleave::<3>(from, to),
+        _ => {}
     }
     if rows.min(columns) < lanes {
         return transpose_singly(from, to);
@@ -75,13 +77,17 @@ fn transpose_squares<S: Simd>(simd: S, from: Rows, to: &mut RowsMut) {
     }
 }
 
-/// A picture's planes. With their number a constant, the loop becomes vector code.
+/// For a picture's planes, or a shuffle's groups. With their number a constant, the loop becomes vector code.
 #[inline(always)]
-fn interleave([first, second, third]: [&[f32]; 3], pixels: &mut [f32]) {
-    for (((pixel, &first), &second), &third) in
-        pixels.as_chunks_mut().0.iter_mut().zip(first).zip(second).zip(third)
-    {
-        *pixel = [first, second, third];
+fn interleave<const ROWS: usize>(from: Rows, to: &mut RowsMut) {
+    let mut to = to.as_few_rows();
+    let columns = to.row(0).as_chunks_mut::<ROWS>().0;
+    let rows: [&[f32]; ROWS] = std::array::from_fn(|row| &from.row(row)[..columns.len()]);
+    for (index, column) in columns.iter_mut().enumerate() {
+        for (value, row) in column.iter_mut().zip(&rows) {
+            // SAFETY: each row is as long as there are columns.
+            *value = unsafe { *row.get_unchecked(index) };
+        }
     }
 }
 

@@ -124,15 +124,19 @@ def test_only_the_edges_are_transposed(packed_ops, layer):
     assert (ops["MoveChannels"], ops["Transpose"]) == (2, 0)
 
 
-def test_a_shuffle_of_channels_stays_in_the_layout(packed_ops):
+@pytest.mark.parametrize("groups", [2, 3, 12])
+@pytest.mark.parametrize("parts", [[120], [50, 70]])
+def test_a_shuffle_of_channels_stays_in_the_layout(packed_ops, groups, parts):
     net = Network(WIDTH)
-    y = net.conv("x", WIDTH)
+    maps = [net.conv("x", channels) for channels in parts]
+    y = net.op("Concat", *maps, axis=1, channels=120) if maps[1:] else maps[0]
     sides = net.op("Slice", net.op("Shape", y), *(net.constant(np.array([at])) for at in (2, 4)))
     grouped = net.op(
-        "Reshape", y, net.op("Concat", net.constant(np.array([0, 2, WIDTH // 2])), sides, axis=0)
+        "Reshape", y, net.op("Concat", net.constant(np.array([0, groups, 120 // groups])), sides, axis=0)
     )
     shuffled = net.op("Reshape", net.op("Transpose", grouped, perm=[0, 2, 1, 3, 4]), net.op("Shape", y))
-    assert packed_ops(net.model([net.conv(shuffled, WIDTH)]), image(), edges=True)["MoveChannels"] == 2
+    ops = packed_ops(net.model([net.conv(shuffled, WIDTH)]), image(), edges=True)
+    assert (ops["MoveChannels"], ops["ChannelsLastShuffle"], ops["Transpose"]) == (2, 1, 0)
 
 
 @pytest.mark.parametrize(

@@ -35,7 +35,7 @@ pub fn parts_of(graph: &Graph, map: Id) -> Option<Vec<Part>> {
     )
 }
 
-fn joining(parts: &[Part]) -> Node {
+pub fn joining(parts: &[Part]) -> Node {
     let maps: Vec<_> = parts.iter().map(|part| part.map).collect();
     Node::ours(JOIN, &maps).with("slices", Part::as_attribute(parts))
 }

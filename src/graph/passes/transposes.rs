@@ -2,6 +2,7 @@
 
 use super::Context;
 use super::channels_last::{MOVED_AXES, TO_CHANNELS_LAST, finish_moved, twin};
+use super::slices::{Part, joining, parts_of};
 use crate::graph::facts::Size;
 use crate::graph::{Graph, Id, Node, Patch};
 use crate::tensor::DType;
@@ -77,9 +78,12 @@ pub fn shuffle(patch: &Patch) -> Option<()> {
         .iter()
         .all(|&own| patch[own].sizes() == Some([images, &channels, height, width]))
         .then_some(())?;
-    let grouped = patch.op("Reshape", &[twin, patch.list(&[0, 0, 0, groups, each])]);
-    let swapped = patch.add(reordering(grouped, &[0, 1, 2, 4, 3]));
-    finish_moved(patch, Node::standard("Reshape", &[swapped, patch.list(&[0, 0, 0, groups * each])]))
+    (patch[map].dtype == Some(DType::F32)).then_some(())?;
+    let parts = parts_of(patch, twin).unwrap_or(vec![Part { map: twin, start: 0, count: groups * each }]);
+    finish_moved(
+        patch,
+        Node { op: "ChannelsLastShuffle".to_owned(), ..joining(&parts) }.with("groups", groups).accepted()?,
+    )
 }
 
 /// ORT's own Transpose takes one thread for these.

@@ -9,13 +9,13 @@ use crate::cuda::{Gpu, Pointer, twin};
 use crate::ops::slices::{Slices, rows_of};
 use crate::ops::standalone::Case;
 use crate::ops::window::CpuOnly;
-use crate::ops::{Call, Declaration, Dim, Op, Port, Shapes};
+use crate::ops::{Attributes, Call, Declaration, Dim, Op, Port, Shapes};
 use crate::{Result, ensure};
 
 /// As in kernels/channels_last.cu.
 pub const MOST_PARTS: usize = 8;
 
-const PARTS: [Port; MOST_PARTS] = {
+pub const PARTS: [Port; MOST_PARTS] = {
     let mut parts = [Port::main("part").optional(); MOST_PARTS];
     parts[0] = Port::main("part");
     parts
@@ -24,11 +24,7 @@ const PARTS: [Port; MOST_PARTS] = {
 pub const JOIN: Declaration = declare(
     "ChannelsLastConcat",
     &PARTS,
-    |attributes| {
-        let (slices, cpu_only) =
-            (Slices::parse(attributes, MOST_PARTS)?, CpuOnly::among(attributes, &["slices"]));
-        Ok(Box::new(Join { slices, cpu_only }))
-    },
+    |attributes| Ok(Box::new(Join::parse(attributes)?)),
     |rng| with_maps(Case::default(), &[&[2, 3, 5, 8], &[2, 3, 5, 24], &[2, 3, 5, 16]], rng),
 );
 
@@ -78,13 +74,20 @@ impl Maps {
     }
 }
 
-struct Join {
+pub struct Join {
     slices: Slices,
     cpu_only: CpuOnly,
 }
 
 impl Join {
-    fn maps<Device>(&self, call: &Call<Device>) -> Result<Maps> {
+    pub fn parse(attributes: &Attributes) -> Result<Self> {
+        Ok(Self {
+            slices: Slices::parse(attributes, MOST_PARTS)?,
+            cpu_only: CpuOnly::among(attributes, &["slices"]),
+        })
+    }
+
+    pub fn maps<Device>(&self, call: &Call<Device>) -> Result<Maps> {
         let last = (0..MOST_PARTS).rfind(|&part| call.optional(part).is_some());
         Maps::new(call, 0..=last.unwrap_or(0), &self.slices)
     }

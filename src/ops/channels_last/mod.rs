@@ -11,6 +11,7 @@ mod linear;
 mod pool;
 mod resize;
 mod separable;
+mod shuffle;
 
 pub(super) use combine::{Combination, Operand};
 pub use join::MOST_PARTS;
@@ -37,6 +38,7 @@ pub const OPS: &[Declaration] = &[
     resize::RESIZE,
     resize::RESIZED_SUM,
     separable::SEPARABLE,
+    shuffle::SHUFFLE,
 ];
 
 const INPUT: usize = 0;

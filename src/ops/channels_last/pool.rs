@@ -208,7 +208,7 @@ twin! {
 
 /// The CPU reads this many pixels side by side, and gives a task this many values.
 const CPU_RUN_PIXELS: usize = 16;
-const CPU_TASK_VALUES: usize = 1 << 16;
+const CPU_TASK_VALUES: usize = 1 << 14;
 
 /// A block sums this many pixels, unless that would leave more sums than the second step takes in one block.
 const RUN_PIXELS: usize = 256;

@@ -9,6 +9,8 @@ from benches.exported import Export
 from benches.timing import Settings, Table, best_ms, machine
 
 ROUNDS = 4
+# A quick model's rounds are short, so a busy moment can spoil them all. It gets more.
+QUICK_MS, MORE_ROUNDS = 300, 8
 # Long enough for the idle threads of a whole model's pool to stop spinning.
 PAUSE_SECONDS = 0.3
 SUMMARIES: dict[str, Callable[[list[float]], float]] = {
@@ -23,7 +25,11 @@ def measure(export: Export, batch: int, settings: Settings) -> tuple[Figures, Fi
     """Each contender's time, and its error if ORT can run the model."""
     inputs = export.batch(batch)
     with contenders.loaded(export, inputs, settings) as loaded:
-        times = best_ms({label: own.trial for label, own in loaded.items()}, ROUNDS, PAUSE_SECONDS)
+        trials = {label: own.trial for label, own in loaded.items()}
+        times = best_ms(trials, ROUNDS, PAUSE_SECONDS)
+        if max(times.values()) < QUICK_MS:
+            more = best_ms(trials, MORE_ROUNDS, PAUSE_SECONDS)
+            times = {label: min(ms, more[label]) for label, ms in times.items()}
         if ORT not in loaded:
             return times, {}
         expected = loaded.pop(ORT).answer(inputs)

@@ -143,6 +143,7 @@ fn gpu_layer(op: &str, Load { images, .. }: Load, draw: &mut Draw) -> Case {
         "CombineMaps" => {
             with_flags(case, &["multiplies"], draw).input(draw.floats(&[1, 1, width, channels], 1.0))
         }
+        "ChannelsLastShuffle" => with_sizes(case, &[("groups", draw.pick(&[1, 2, 4]))]),
         "PadChannelsLast" => with_sizes(case, &[("channels", height), ("padded", 16)]),
         "ChannelsLastConcat" => case.input(draw.floats(&[images, height, width, width], 1.0)),
         "ChannelsLastPool" => {
