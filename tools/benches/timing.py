@@ -12,6 +12,10 @@ ROUNDS = 3
 SECONDS_PER_ROUND = 0.15
 SLOW_SECONDS = 0.5
 PAUSE_SECONDS = 0.05
+MODEL_ROUNDS = 4
+# Long enough for the idle threads of a whole model's pool to stop spinning.
+MODEL_PAUSE_SECONDS = 0.3
+QUICK_MODEL_MS = 300
 VECTORS = {"avx512f": "AVX-512", "avx2": "AVX2"}
 
 # Does the work once, and returns the seconds it took.
@@ -55,6 +59,15 @@ def best_ms(
             while time.perf_counter() - start < (SECONDS_PER_ROUND if runs >= 3 else SLOW_SECONDS):
                 best[name] = min(best[name], trial() * 1e3)
                 runs += 1
+    return best
+
+
+def best_model_ms(trials: Mapping[str, Trial]) -> dict[str, float]:
+    """For whole models. A busy moment can spoil all of a quick one's rounds, so it gets more."""
+    best = best_ms(trials, MODEL_ROUNDS, MODEL_PAUSE_SECONDS)
+    if max(best.values()) < QUICK_MODEL_MS:
+        more = best_ms(trials, 2 * MODEL_ROUNDS, MODEL_PAUSE_SECONDS)
+        return {name: min(ms, more[name]) for name, ms in best.items()}
     return best
 
 

@@ -17,7 +17,7 @@ import numpy as np
 import onnx
 
 from benches.served import serving
-from benches.timing import Settings, Table, Trial, best_ms, timed
+from benches.timing import Settings, Table, Trial, best_model_ms, best_ms, timed
 from harness import paths, tool
 from harness.pipelines import answering, request
 from harness.server import Server
@@ -81,7 +81,7 @@ def rustops(server: Server, folder: Path, picture: Path, is_whole: bool) -> Iter
 
 def compare(server: Server, python: Path, folder: Path, picture: Path, is_whole: bool) -> dict[str, float]:
     with rustops(server, folder, picture, is_whole) as ours, sdk(python, folder, picture, is_whole) as theirs:
-        figures = best_ms({"rustops": ours} | theirs)
+        figures = (best_model_ms if is_whole else best_ms)({"rustops": ours} | theirs)
     return figures | ({"gain": figures["SDK"] / figures["rustops"]} if theirs else {})
 
 

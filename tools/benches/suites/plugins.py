@@ -175,4 +175,4 @@ def run(settings: Settings) -> None:
     table, bench = Table(f"Plugins, {settings.threads} thread(s), ms", COLUMNS), Bench(settings.threads)
     for family in (bench.detection, bench.bevformer, bench.scatters, bench.rarer):
         for label, trials in family():
-            table.row(label, best_ms(trials, rounds=2))
+            table.row(label, best_ms(trials, rounds=5))

@@ -6,13 +6,8 @@ from statistics import geometric_mean
 from benches import accuracy, contenders, exported
 from benches.contenders import OPENVINO, ORT
 from benches.exported import Export
-from benches.timing import Settings, Table, best_ms, machine
+from benches.timing import Settings, Table, best_model_ms, machine
 
-ROUNDS = 4
-# A quick model's rounds are short, so a busy moment can spoil them all. It gets more.
-QUICK_MS, MORE_ROUNDS = 300, 8
-# Long enough for the idle threads of a whole model's pool to stop spinning.
-PAUSE_SECONDS = 0.3
 SUMMARIES: dict[str, Callable[[list[float]], float]] = {
     "geometric mean": geometric_mean,
     "lowest": min,
@@ -25,11 +20,7 @@ def measure(export: Export, batch: int, settings: Settings) -> tuple[Figures, Fi
     """Each contender's time, and its error if ORT can run the model."""
     inputs = export.batch(batch)
     with contenders.loaded(export, inputs, settings) as loaded:
-        trials = {label: own.trial for label, own in loaded.items()}
-        times = best_ms(trials, ROUNDS, PAUSE_SECONDS)
-        if max(times.values()) < QUICK_MS:
-            more = best_ms(trials, MORE_ROUNDS, PAUSE_SECONDS)
-            times = {label: min(ms, more[label]) for label, ms in times.items()}
+        times = best_model_ms({label: own.trial for label, own in loaded.items()})
         if ORT not in loaded:
             return times, {}
         expected = loaded.pop(ORT).answer(inputs)
