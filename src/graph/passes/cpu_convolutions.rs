@@ -9,6 +9,7 @@ use super::convolutions::{LAST_CONV, UP_CONV, WINDOW, is_adopted, spread_weight}
 use super::folding::{FUSED_DEFORM, fusible, is_deformable};
 use super::linear::LINEAR;
 use super::lstm::STEPS;
+use super::rounding::precision_of;
 use super::slices::{Part, parts_of};
 use crate::graph::{Node, Patch};
 use crate::tensor::DType;
@@ -25,7 +26,7 @@ pub fn settle(patch: &Patch) -> Option<()> {
     moved = moved
         .with_those_of(node, &WINDOW)
         .with_those_of(node, &ACTIVATION)
-        .with_those_of(node, &["adds_last"]);
+        .with_those_of(node, &["adds_last", "joins"]);
     if node.is_ours(UP_CONV) {
         let [_, _, height, width] = patch.constant(stored)?.shape()?;
         moved.inputs[1] = spread_weight(patch, stored)?;
@@ -78,7 +79,8 @@ pub fn pack(patch: &Patch, context: &Context) -> Option<()> {
     let at = if node.is_ours(FUSED_DEFORM) { 3 } else { 1 };
     let (weight, op) = (node.input(at)?, node.declaration()?);
     let stored = patch.constant(weight).filter(|stored| stored.dtype() == Some(DType::F32))?;
-    node = node.with("weight_shape", stored.dims()).with("precision", context.settings.precision.name());
+    let precision = precision_of(patch, context).name();
+    node = node.with("weight_shape", stored.dims()).with("precision", precision);
     let make = || {
         let (plain, mut constants) = (stored.to_host()?, vec![None; at]);
         constants.push(Some(&plain));
@@ -86,6 +88,7 @@ pub fn pack(patch: &Patch, context: &Context) -> Option<()> {
     };
     // Readers share a packed weight if they agree in all that its form may depend on.
     let mut form = DefaultHasher::new();
+    precision.hash(&mut form);
     ["group", "groups", "deform_groups", "strides", "dilations", "spread", "weight_channels_last"]
         .map(|name| node.ints(name))
         .hash(&mut form);

@@ -21,6 +21,7 @@ mod listed_numbers;
 mod lstm;
 mod report;
 mod roi_levels;
+mod rounding;
 mod separable;
 mod slices;
 mod stand_ins;
@@ -31,6 +32,7 @@ mod upsampling;
 mod widening;
 
 use std::cell::OnceCell;
+use std::collections::HashSet;
 
 pub use aten::translates as has_aten_operator;
 pub use centernet::has_joined_offsets;
@@ -39,7 +41,7 @@ pub use report::{Declined, Report, Rewrite};
 pub use stand_ins::lower_opset;
 
 use super::Target::{self, Cpu, Cuda, TensorRt};
-use super::{BodyId, Graph, Patch, Settings, facts};
+use super::{BodyId, Graph, Id, Patch, Settings, facts};
 use Stage::*;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -117,6 +119,7 @@ struct Context<'a> {
     is_half_model: OnceCell<bool>,
     has_several_convolutions: OnceCell<bool>,
     lacks_deform_conv: OnceCell<bool>,
+    early_values: OnceCell<HashSet<Id>>,
 }
 
 impl Stage {
@@ -127,9 +130,15 @@ impl Stage {
         else {
             return Report::default();
         };
-        let (is_half_model, has_several_convolutions, lacks_deform_conv) = Default::default();
-        let context =
-            Context { settings, target, is_half_model, has_several_convolutions, lacks_deform_conv };
+        let (is_half_model, has_several_convolutions, lacks_deform_conv, early_values) = Default::default();
+        let context = Context {
+            settings,
+            target,
+            is_half_model,
+            has_several_convolutions,
+            lacks_deform_conv,
+            early_values,
+        };
         let matches_patterns = matches!(self, Repair | Widen | Speed);
         let mut log = report::Log::default();
         for &(_, _, pass, description) in PASSES.iter().filter(|own| own.0 == self && own.1.contains(&target))

@@ -1,7 +1,7 @@
 //! A pointwise convolution and a Resize commute, so the channels of an enlarged map can be mixed while it is small.
 
 use super::Context;
-use super::convolutions::require_wide_vectors;
+use super::convolutions::{CONV, require_wide_vectors};
 use super::layers::RESIZE;
 use super::tails::resize_as;
 use crate::graph::{Graph, Id, Node, Patch};
@@ -57,11 +57,10 @@ pub fn convolve_first(patch: &Patch, context: &Context) -> Option<()> {
         [only] => only,
         ref maps => patch.add(Node::standard("Concat", maps).with("axis", 1)),
     };
-    let mut rest = Node { name: node.name.clone(), ..convolution(joined, &large) };
-    rest.inputs.extend(node.input(2));
-    let sum = Node::standard("Add", &[patch.add(rest), enlarged]);
-    patch.push(Node { outputs: node.outputs.clone(), ..sum });
-    Some(())
+    let bias = node.input(2).unwrap_or_else(|| patch.tensor(&HostTensor::filled(DType::F32, &[outputs], 0)));
+    let inputs = [convolution(joined, &large).inputs, vec![bias, enlarged]].concat();
+    // An Add would broadcast maps that the Concat refuses.
+    patch.finish(Node::ours(CONV, &inputs).with("joins", true))
 }
 
 /// At least one stays large, for the bias and what follows the convolution.

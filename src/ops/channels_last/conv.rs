@@ -42,7 +42,7 @@ const WEIGHT: usize = 1;
 const RESIDUAL: usize = 3;
 const RELU: Activation = Activation { low: 0.0, ..Activation::NONE };
 const CPU_ONLY: &[&str] =
-    &["activation", "adds_last", "precision", "residual_start", "slices", "spread", "weight_shape"];
+    &["activation", "adds_last", "joins", "precision", "residual_start", "slices", "spread", "weight_shape"];
 
 struct Conv {
     settings: Settings,
@@ -78,12 +78,14 @@ impl Settings {
         let Self { axes, groups, spread, precision } = *self;
         let &[outputs, height, width, inputs] = weight else { bail!("weight {weight:?} must have 4 axes") };
         ensure!(!weight.contains(&0) && outputs % groups == 0, "weight {weight:?} is not valid");
-        let is_pointwise = [groups, height, width] == [1; 3] && axes == [Axis::even(1, 0, 1); 2];
+        let filter =
+            Filter { groups, inputs, outputs: outputs / groups, kernel: [height, width], axes, precision };
         ensure!(
-            spread == [1, 1] || is_pointwise && outputs % (spread[0] * spread[1]) == 0,
+            spread == [1, 1]
+                || groups == 1 && filter.is_pointwise() && outputs % (spread[0] * spread[1]) == 0,
             "weight {weight:?} cannot be spread over {spread:?} pixels"
         );
-        Ok(Filter { groups, inputs, outputs: outputs / groups, kernel: [height, width], axes, precision })
+        Ok(filter)
     }
 
     /// As much of the sums' shape as the input's and the weight's tell.

@@ -19,6 +19,8 @@ pub struct Finish {
     /// Its first channel, where it is a slice of a wider tensor.
     start: Option<usize>,
     adds_last: bool,
+    /// Whether the residual stands for maps that a Concat joined to the input, and so may not broadcast.
+    joins: bool,
 }
 
 /// With axes of 1 in front, if it has no more than four.
@@ -36,6 +38,7 @@ impl Finish {
             residual,
             start: start.transpose()?,
             adds_last: attributes.flag("adds_last", false)?,
+            joins: attributes.flag("joins", false)?,
         })
     }
 
@@ -86,6 +89,7 @@ impl Finish {
             let residual = Some(rows_of(&values, stored, start..start + channels));
             return call.fill_floats(0, None, |output| write(Epilogue { residual, ..epilogue }, output));
         }
+        ensure!(!self.joins, "maps of {shape:?} and {read:?} differ in size, and cannot be joined");
         let [Some(own), Some(read), Some(stored)] =
             [shape, &read, stored].map(|shape| with_four_axes(shape, 1))
         else {
