@@ -6,6 +6,7 @@ pub mod gather;
 pub mod lists;
 pub mod math;
 pub mod matmul;
+pub mod nearby;
 pub mod pixels;
 pub mod planes;
 pub mod rows;

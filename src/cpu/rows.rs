@@ -3,8 +3,16 @@
 use std::marker::PhantomData;
 use std::ops::Range;
 
+use fearless_simd::prelude::*;
+
 use super::Cpu;
+use super::simd::{MAX_LANES, copy, covering, read, write};
 use crate::Result;
+
+/// Room for so many values in an odd number of cache lines, which spreads rows over the cache's sets.
+pub fn spread_stride(values: usize) -> usize {
+    (values.div_ceil(MAX_LANES) | 1) * MAX_LANES
+}
 
 fn span([count, width]: [usize; 2], stride: usize) -> usize {
     if count == 0 || width == 0 { 0 } else { (count - 1).strict_mul(stride).strict_add(width) }
@@ -166,6 +174,34 @@ impl<'a> RowsMut<'a> {
         let start = self.view.start.wrapping_add(index * self.view.stride).cast_mut();
         // SAFETY: the row lies in values that are borrowed mutably, and no other part has it.
         unsafe { std::slice::from_raw_parts_mut(start, self.view.shape[1]) }
+    }
+
+    #[inline(always)]
+    pub fn copy_from<S: Simd>(&mut self, simd: S, from: Rows) {
+        let ([count, width], lanes, to) = (self.shape(), S::f32s::LEN, self.view);
+        assert!(from.shape == to.shape);
+        if width < lanes {
+            for row in 0..count {
+                copy(simd, from.row(row), self.row(row));
+            }
+            return;
+        }
+        // Rows are often two vectors long, which leaves no time for checks, or for a loop within each.
+        for row in 0..count {
+            // SAFETY: both have this row, and each vector ends within it.
+            unsafe {
+                let (from, to) =
+                    (from.start.add(row * from.stride), to.start.add(row * to.stride).cast_mut());
+                if width <= 2 * lanes {
+                    write::<S>(read(simd, from), to);
+                    write::<S>(read(simd, from.add(width - lanes)), to.add(width - lanes));
+                    continue;
+                }
+                for start in covering::<S>(width) {
+                    write::<S>(read(simd, from.add(start)), to.add(start));
+                }
+            }
+        }
     }
 
     /// Some columns of the rows that [`Rows::stepped`] picks, for tasks whose parts interleave.

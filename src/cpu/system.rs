@@ -15,6 +15,8 @@ use crate::{Error, Result};
 /// One cache line, and one AVX-512 vector.
 const ALIGNMENT: usize = 64;
 
+pub(super) const HUGE_PAGE: usize = 2 << 20;
+
 /// More than a task takes for itself, which is too often for a system call.
 const LARGE_SCRATCH: usize = 4 << 20;
 
@@ -27,7 +29,6 @@ pub fn available_threads() -> usize {
 
 /// Asks for huge pages behind a large buffer. Kernels walk many planes at once, and each is another page.
 pub fn prefer_huge_pages(start: *mut u8, bytes: usize) {
-    const HUGE_PAGE: usize = 2 << 20;
     let skipped = start.align_offset(HUGE_PAGE);
     let len = bytes.saturating_sub(skipped) / HUGE_PAGE * HUGE_PAGE;
     if len > 0 {

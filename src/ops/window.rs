@@ -20,9 +20,14 @@ impl Axis {
         Self { stride, padding, end_padding: padding, dilation }
     }
 
+    /// How many elements a kernel spans. An empty or endless one spans more than any input has.
+    pub fn reach(self, kernel: usize) -> usize {
+        kernel.checked_sub(1).map_or(usize::MAX, |gaps| gaps.saturating_mul(self.dilation).saturating_add(1))
+    }
+
     pub fn output_size(self, input: usize, kernel: usize) -> Option<usize> {
-        let reach = self.dilation.checked_mul(kernel.checked_sub(1)?)?.checked_add(1)?;
-        Some(input.checked_add(self.padding + self.end_padding)?.checked_sub(reach)? / self.stride + 1)
+        let padded = input.checked_add(self.padding + self.end_padding)?;
+        Some(padded.checked_sub(self.reach(kernel))? / self.stride + 1)
     }
 }
 

@@ -20,8 +20,13 @@ const FIRST_RELEASE: u32 = 32;
 const ALIGNMENT: usize = 64;
 /// ORT's layers keep a form of their own, beside which ours would be waste. It may be one part in this many.
 const MOST_WASTE: usize = 8;
+/// How often the C heap gives freed memory back while the weights move.
+const RELEASES: usize = 8;
 
 pub fn is_worth_lending(graph: &Graph, release: u32) -> bool {
+    if release < FIRST_RELEASE {
+        return false;
+    }
     let mut constants = HashMap::new();
     for node in graph.all_nodes() {
         for input in (0..node.inputs.len()).filter_map(|at| node.input(at)) {
@@ -33,7 +38,7 @@ pub fn is_worth_lending(graph: &Graph, release: u32) -> bool {
     }
     let total: usize = constants.values().map(|(len, _)| len).sum();
     let waste: usize = constants.values().filter(|(_, is_copied)| *is_copied).map(|(len, _)| len).sum();
-    release >= FIRST_RELEASE && waste < total / MOST_WASTE
+    waste < total / MOST_WASTE
 }
 
 struct Block {
@@ -63,7 +68,7 @@ pub fn gather(files: &mut [ExternalFile], budget: Option<&'static Budget>) -> Re
         start += contents.len().next_multiple_of(ALIGNMENT);
         unreleased += contents.len();
         drop(contents);
-        if unreleased > total / MOST_WASTE {
+        if unreleased > total / RELEASES {
             host::release_freed_memory();
             unreleased = 0;
         }

@@ -197,6 +197,21 @@ fn depthwise_and_narrow_groups_match_the_formula() {
     });
 }
 
+/// The kernel that slides along lines, with more padding than it reaches over, and with less.
+#[test]
+fn square_depthwise_kernels_match_the_formula() {
+    check_each(40, |layer, rng| Layer {
+        groups: rng.usize(16..50),
+        inputs: 1,
+        outputs: 1,
+        kernel: [[3, 5, 7][rng.usize(..3)]; 2],
+        strides: [layer.strides[0], rng.usize(1..3)],
+        dilations: [1, 1],
+        pads: sizes(0..9, rng),
+        ..layer
+    });
+}
+
 #[test]
 fn deep_tiny_and_empty_layers_match_the_formula() {
     for layer in [
@@ -207,6 +222,8 @@ fn deep_tiny_and_empty_layers_match_the_formula() {
         Layer { pixels: [1, 1, 1], inputs: 140, ..SAME },
         Layer { pixels: [70, 1, 1], ..POINTWISE },
         Layer { pixels: [1, 20, 90], inputs: 3, kernel: [7, 7], strides: [2, 2], pads: [3; 4], ..SAME },
+        Layer { pixels: [2, 70, 75], groups: 40, inputs: 1, outputs: 1, dilations: [2, 1], ..SAME },
+        Layer { pixels: [1, 3, 0], groups: 16, inputs: 1, outputs: 1, pads: [2; 4], ..SAME },
         Layer { pixels: [0, 5, 7], ..SAME },
         Layer { pixels: [1, 0, 0], pads: [2; 4], ..SAME },
     ] {

@@ -245,7 +245,7 @@ fn add_pairs<S: Simd, const VECTORS: usize>(
         }
         _ => {}
     }
-    for (sum, right) in sums.iter_mut().zip(&mut right) {
+    for (sum, right) in sums.iter_mut().zip(&right) {
         let products = left.bitcast::<S::i16s>().pairwise_dot_product(right.bitcast::<S::i16s>());
         *sum = (sum.bitcast::<S::i32s>() + products).bitcast();
     }

@@ -7,7 +7,7 @@ use std::sync::OnceLock;
 use ort::sys;
 
 use crate::Result;
-use crate::cpu::Host;
+use crate::cpu::{Host, nearby};
 use crate::runtime::api::{Owned, call, get, host_memory};
 
 pub struct SessionHost {
@@ -54,12 +54,16 @@ unsafe impl Host for SessionHost {
     }
 
     fn allocate(&self, bytes: usize) -> Option<NonNull<u8>> {
-        // SAFETY: the arena is live. This call turns the exception of a failed allocation into a status.
-        NonNull::new(unsafe { get!(AllocatorAlloc(self.arena()?, bytes)) }.ok()?.cast())
+        nearby::allocate(bytes).or_else(|| {
+            // SAFETY: the arena is live. This call turns the exception of a failed allocation into a status.
+            NonNull::new(unsafe { get!(AllocatorAlloc(self.arena()?, bytes)) }.ok()?.cast())
+        })
     }
 
     unsafe fn free(&self, memory: NonNull<u8>) {
-        if let Some(arena) = self.arena() {
+        if !nearby::free(memory)
+            && let Some(arena) = self.arena()
+        {
             // SAFETY: the memory came from this arena.
             let _ = unsafe { call!(AllocatorFree(arena, memory.as_ptr().cast())) };
         }

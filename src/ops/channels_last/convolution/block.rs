@@ -8,8 +8,7 @@ use super::{Filter, Source};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Epilogue;
-use crate::cpu::rows::{Rows, RowsMut};
-use crate::cpu::simd::MAX_LANES;
+use crate::cpu::rows::{Rows, RowsMut, spread_stride};
 
 /// What a step holds of the wide maps, unless its fewest pixels have more.
 const STEP_VALUES: usize = 56 << 10;
@@ -30,9 +29,9 @@ impl Stage<'_> {
         self.filter.groups * self.filter.outputs
     }
 
-    /// Of its output in scratch memory. An odd number of cache lines spreads pixels over the cache's sets.
+    /// Of its output in scratch memory.
     fn stride(&self) -> usize {
-        (self.channels().div_ceil(MAX_LANES) | 1) * MAX_LANES
+        spread_stride(self.channels())
     }
 
     fn run(
@@ -69,8 +68,7 @@ pub struct Block<'a> {
 impl Block<'_> {
     pub fn convolve(&self, cpu: &Cpu, output: &RowsMut) -> Result<()> {
         let ([_, [height, _]], Filter { kernel, axes: [down, _], .. }) = (self.sizes, self.depthwise.filter);
-        let shared =
-            ((kernel[0] - 1) * down.dilation + 1).saturating_sub(down.stride).div_ceil(down.stride).max(1);
+        let shared = down.reach(kernel[0]).saturating_sub(down.stride).div_ceil(down.stride).max(1);
         let fewest = cpu.threads.div_ceil(self.images);
         if height < fewest * shared * LINES_PER_SHARED.start {
             // SAFETY: there is no other task.
@@ -107,7 +105,7 @@ impl Block<'_> {
         let [[height, width], [own_height, own_width]] = self.sizes;
         let (down, stride) =
             (self.depthwise.filter.axes[0], self.expansion.map_or(0, |stage| stage.stride()));
-        let reach = (self.depthwise.filter.kernel[0] - 1) * down.dilation + 1;
+        let reach = down.reach(self.depthwise.filter.kernel[0]);
         let line_values = down.stride.min(height) * width * stride + own_width * self.depthwise.stride();
         let most = (STEP_VALUES / line_values).max(LEAST_STEP_PIXELS.div_ceil(own_width));
         let step = lines.len().div_ceil(lines.len().div_ceil(most));
@@ -118,13 +116,15 @@ impl Block<'_> {
             let (count, top) = (step.min(lines.end - first), first * down.stride);
             let unpadded = |line: usize| line.saturating_sub(down.padding).min(height);
             let read = unpadded(top)..unpadded(top + (count - 1) * down.stride + reach);
-            let pixels_from =
-                |line| self.input.rows((image * height + line) * width..(image * height + read.end) * width);
-            let mut input = pixels_from(read.start);
+            let pixels_of = |lines: Range<usize>| {
+                self.input.rows((image * height + lines.start) * width..(image * height + lines.end) * width)
+            };
+            // With the lines that follow, which the kernel then fetches early.
+            let mut input = pixels_of(read.start..height);
             if let Some(stage) = &self.expansion {
                 let (kept, line_len) = (held.end.saturating_sub(read.start), width * stride);
                 wide.copy_within((held.len() - kept) * line_len..held.len() * line_len, 0);
-                let new = pixels_from(read.start + kept);
+                let new = pixels_of(read.start + kept..read.end);
                 let shape = [new.shape()[0], stage.channels()];
                 stage.run(
                     cpu,
@@ -138,7 +138,10 @@ impl Block<'_> {
             }
             let mut depthwise = self.depthwise;
             depthwise.filter.axes[0].padding = down.padding.saturating_sub(top);
-            let sizes = [[read.len(), width], [count, own_width]];
+            let sizes = [
+                [if self.expansion.is_some() { read.len() } else { height - read.start }, width],
+                [count, own_width],
+            ];
             // SAFETY: as the caller promises.
             unsafe {
                 self.finish(

@@ -1,4 +1,5 @@
-//! Convolutions whose groups each lie within a vector: depthwise ones, and narrow ones such as ResNeXt's.
+//! Convolutions whose groups each lie within a vector: narrow ones such as ResNeXt's, and the depthwise ones that
+//! [`sliding`] does not take.
 //!
 //! A strip of pixels keeps its sums in registers, so that each input is loaded once for a line of the kernel.
 
@@ -7,7 +8,7 @@ use std::ops::Range;
 use fearless_simd::prelude::*;
 use fearless_simd::{Level, dispatch};
 
-use super::{Filter, Layer};
+use super::{Filter, Layer, sliding};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::epilogue::Epilogue;
@@ -17,7 +18,7 @@ use crate::cpu::rows::{Rows, RowsMut};
 use crate::cpu::simd::{covering, lanes, read, unrolled};
 use crate::cpu::transpose::transpose_block;
 
-/// It divides the sides of ImageNet's maps, and leaves registers for a line of seven weights.
+/// It divides the sides of ImageNet's maps.
 const STRIP: usize = 7;
 
 const CACHED_VALUES: usize = 3 << 19;
@@ -43,6 +44,9 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, output: &mut RowsMut) -> Result<()> {
             Rows::dense(&joined, channels)
         }
     };
+    if sliding::suits(&layer.filter) {
+        return sliding::convolve(cpu, layer, input, output);
+    }
     let mut zeros = cpu.scratch(&[channels])?;
     zeros.fill(0.0);
     let Filter { inputs, kernel, axes: [_, across], .. } = layer.filter;
@@ -53,16 +57,11 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, output: &mut RowsMut) -> Result<()> {
     output.for_each_band(cpu, layer.size[1], |pixels, mut output| {
         let band = Band { cpu, layer, input, zeros: &zeros, pixels, all_pixels, whole };
         dispatch!(cpu.level, simd => match (inputs, kernel[1], across.stride, across.dilation) {
-            (1, 3, 1, 1) => band.write::<_, 3, 1, ALONE>(simd, &mut output),
-            (1, 3, 2, 1) => band.write::<_, 3, 2, ALONE>(simd, &mut output),
-            (1, 5, 1, 1) => band.write::<_, 5, 1, ALONE>(simd, &mut output),
-            (1, 5, 2, 1) => band.write::<_, 5, 2, ALONE>(simd, &mut output),
-            (1, 7, 1, 1) => band.write::<_, 7, 1, ALONE>(simd, &mut output),
-            (1, ..) => band.write::<_, 1, 1, ALONE>(simd, &mut output),
-            (_, 3, 1, 1) if fills_vector => band.write::<_, 3, 1, WHOLE>(simd, &mut output),
-            (_, 3, 1, 1) => band.write::<_, 3, 1, PART>(simd, &mut output),
-            _ if fills_vector => band.write::<_, 1, 1, WHOLE>(simd, &mut output),
-            _ => band.write::<_, 1, 1, PART>(simd, &mut output),
+            (1, ..) => band.write::<_, 1, ALONE>(simd, &mut output),
+            (_, 3, 1, 1) if fills_vector => band.write::<_, 3, WHOLE>(simd, &mut output),
+            (_, 3, 1, 1) => band.write::<_, 3, PART>(simd, &mut output),
+            _ if fills_vector => band.write::<_, 1, WHOLE>(simd, &mut output),
+            _ => band.write::<_, 1, PART>(simd, &mut output),
         })
     })
 }
@@ -83,12 +82,12 @@ struct Band<'a> {
 /// each pixel of the strip, whatever the stride.
 struct Run {
     weights: *const f32,
-    pixels: [*const f32; 2 * STRIP + 3],
+    pixels: [*const f32; STRIP + 2],
 }
 
 impl Band<'_> {
     #[inline(never)]
-    fn write<S: Simd, const TAPS: usize, const STRIDE: usize, const GROUP: u8>(
+    fn write<S: Simd, const TAPS: usize, const GROUP: u8>(
         &self,
         simd: S,
         output: &mut RowsMut,
@@ -102,7 +101,7 @@ impl Band<'_> {
             let place = [line / height, line % height];
             // The last strip overlaps the one before it, where the line is long enough.
             for left in (0..width).step_by(STRIP).map(|left| left.min(width.saturating_sub(STRIP))) {
-                self.locate::<TAPS, STRIDE>(place, left, &mut runs);
+                self.locate::<TAPS>(place, left, &mut runs);
                 let ahead = self.upcoming(self.pixels.start + first + left);
                 let strip = first + left..first + width.min(left + STRIP);
                 let epilogue = epilogue
@@ -112,7 +111,7 @@ impl Band<'_> {
                     #[inline(always)]
                     // SAFETY: each run points to whole pixels, and to its taps' rows of the weight.
                     || unsafe {
-                        write_strip::<S, TAPS, STRIDE, GROUP>(
+                        write_strip::<S, TAPS, GROUP>(
                             simd,
                             &runs,
                             filter.inputs,
@@ -141,12 +140,7 @@ impl Band<'_> {
     }
 
     #[inline(always)]
-    fn locate<const TAPS: usize, const STRIDE: usize>(
-        &self,
-        [image, line]: [usize; 2],
-        left: usize,
-        runs: &mut ScratchList<Run>,
-    ) {
+    fn locate<const TAPS: usize>(&self, [image, line]: [usize; 2], left: usize, runs: &mut ScratchList<Run>) {
         let Layer { filter: Filter { inputs, kernel, axes: [down, across], .. }, .. } = *self.layer;
         let (top, step) = (line * down.stride, if TAPS == 1 { across.stride } else { 1 });
         runs.clear();
@@ -158,7 +152,7 @@ impl Band<'_> {
                     self.layer.weight[(row * kernel[1] + column) * inputs * self.zeros.len()..].as_ptr();
                 runs.push(Run { weights, pixels: [self.zeros.as_ptr(); _] });
                 let last = runs.len() - 1;
-                let pixels = &mut runs[last].pixels[..(STRIP - 1) * STRIDE + TAPS];
+                let pixels = &mut runs[last].pixels[..STRIP - 1 + TAPS];
                 self.layer.source.point_along(self.input, [image, y, start], step, pixels);
             }
         }
@@ -167,7 +161,7 @@ impl Band<'_> {
 
 /// `members` is the width of a group.
 #[inline(always)]
-unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const GROUP: u8>(
+unsafe fn write_strip<S: Simd, const TAPS: usize, const GROUP: u8>(
     simd: S,
     runs: &[Run],
     members: usize,
@@ -195,7 +189,7 @@ unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const GRO
                         unsafe { read(simd, run.weights.add((tap * members + member) * channels + channel)) };
                 }
                 unrolled!(
-                    (STRIP - 1) * STRIDE + TAPS,
+                    STRIP - 1 + TAPS,
                     #[inline(always)]
                     |index| {
                         let pixel = run.pixels[index].wrapping_add(channel);
@@ -208,7 +202,7 @@ unsafe fn write_strip<S: Simd, const TAPS: usize, const STRIDE: usize, const GRO
                             }
                         };
                         for (pixel, sum) in sums.iter_mut().enumerate() {
-                            if let Some(&weight) = weights.get(index.wrapping_sub(pixel * STRIDE)) {
+                            if let Some(&weight) = weights.get(index.wrapping_sub(pixel)) {
                                 *sum = values.mul_add(weight, *sum);
                             }
                         }

@@ -3,8 +3,8 @@
 use std::ops::Range;
 
 use fearless_simd::dispatch;
-use fearless_simd::prelude::*;
 
+use super::windows::Windows;
 use super::{Filter, Layer};
 use crate::Result;
 use crate::cpu::Cpu;
@@ -22,27 +22,16 @@ pub fn convolve(cpu: &Cpu, layer: &Layer, chosen: Option<&[usize]>, output: &mut
     for_each_part(cpu, (layer.packed(cpu.level), COPY_COST), layer.epilogue, output, |mut part| {
         let pixels = part.rows.clone();
         part.fetch_from(Ahead::of(layer.source.parts[0]), kernel[0] / 2 * layer.size[1]);
-        let mut corners = (!is_pointwise).then(|| cpu.scratch::<Corner>(&[pixels.len()])).transpose()?;
-        match (&mut corners, chosen) {
-            (None, _) => {}
-            (Some(corners), None) => locate(layer, pixels.start, corners),
-            (Some(corners), Some(chosen)) => corners
-                .chunks_mut(1)
-                .zip(&chosen[pixels.clone()])
-                .for_each(|(corner, &pixel)| locate(layer, pixel, corner)),
-        }
+        let windows = (!is_pointwise).then(|| Windows::of(cpu, layer, pixels.clone(), chosen)).transpose()?;
         part.groups().try_for_each(|group| {
             let channels = group * inputs..(group + 1) * inputs;
-            let Some(corners) = &corners else {
+            let Some(windows) = &windows else {
                 return with_pixels(cpu, layer, pixels.clone(), channels, |left| part.multiply(group, left));
             };
-            part.multiply(
-                group,
-                Left::Filled(&|rows, depth, block| {
-                    let (channels, corners) = (channels.clone(), &corners[rows]);
-                    dispatch!(cpu.level, simd => copy_windows(simd, layer, channels, corners, depth, block));
-                }),
-            )
+            let fill = |rows, depth, block: &mut RowsMut| {
+                windows.copy_to(cpu.level, channels.clone(), [rows, depth], block);
+            };
+            part.multiply(group, Left::Filled(&fill))
         })
     })
 }
@@ -92,78 +81,6 @@ fn with_pixels(
     }
 }
 
-fn shifted(range: Range<usize>, by: usize) -> Range<usize> {
+pub fn shifted(range: Range<usize>, by: usize) -> Range<usize> {
     range.start + by..range.end + by
-}
-
-/// Where a window starts: its image's first line, and its line and column, which wrap below 0 in the padding.
-type Corner = [usize; 3];
-
-fn locate(layer: &Layer, first: usize, corners: &mut [Corner]) {
-    let ([height, width], [down, across]) = (layer.size, layer.filter.axes);
-    let (mut image, mut line, mut column) = (first / (height * width), first / width % height, first % width);
-    for corner in corners {
-        let top = (line * down.stride).wrapping_sub(down.padding);
-        *corner = [image * layer.source.size[0], top, (column * across.stride).wrapping_sub(across.padding)];
-        column += 1;
-        if column == width {
-            (image, line, column) = if line + 1 == height { (image + 1, 0, 0) } else { (image, line + 1, 0) };
-        }
-    }
-}
-
-#[inline(always)]
-fn copy_windows<S: Simd>(
-    simd: S,
-    layer: &Layer,
-    channels: Range<usize>,
-    corners: &[Corner],
-    depth: Range<usize>,
-    block: &mut RowsMut,
-) {
-    let Filter { inputs, kernel, axes: [down, across], .. } = layer.filter;
-    let [height, width] = layer.source.size;
-    // Where a window's lines are unbroken in the input, each is one copy. That matters with few channels.
-    let unbroken = layer.source.whole(channels.clone()).filter(|map| map.is_dense() && across.dilation == 1);
-    let run_taps = if unbroken.is_some() { kernel[1] } else { 1 };
-    let run_len = run_taps * inputs;
-    for run in depth.start / run_len..depth.end.div_ceil(run_len) {
-        let (tap, first) = (run * run_taps, run * run_len);
-        let own = depth.start.max(first) - first..depth.end.min(first + run_len) - first;
-        let mut block = block.columns(first + own.start - depth.start..first + own.end - depth.start);
-        let (below, beside) = (tap / kernel[1] * down.dilation, tap % kernel[1] * across.dilation);
-        if let Some(map) = unbroken {
-            for (row, &[image, top, left]) in corners.iter().enumerate() {
-                let y = top.wrapping_add(below);
-                let line = if y < height && width > 0 { map.joined((image + y) * width, width) } else { &[] };
-                copy_clipped(simd, line, left.wrapping_mul(inputs).wrapping_add(own.start), block.row(row));
-            }
-            continue;
-        }
-        for (piece, place) in layer.source.pieces(shifted(own, channels.start)) {
-            let mut block = block.columns(place);
-            for (row, &[image, top, left]) in corners.iter().enumerate() {
-                match (top.wrapping_add(below), left.wrapping_add(beside)) {
-                    (y, x) if y < height && x < width => {
-                        copy(simd, piece.row((image + y) * width + x), block.row(row))
-                    }
-                    _ => block.row(row).fill(0.0),
-                }
-            }
-        }
-    }
-}
-
-/// Copies from `start` on, which may have wrapped below 0, with zeros for what is outside the line.
-#[inline(always)]
-fn copy_clipped<S: Simd>(simd: S, line: &[f32], start: usize, to: &mut [f32]) {
-    if let Some(inside) = line.get(start..).and_then(|rest| rest.get(..to.len())) {
-        return copy(simd, inside, to);
-    }
-    to.fill(0.0);
-    let skipped = (start as isize).min(0).unsigned_abs();
-    if let (Some(from), Some(to)) = (line.get(start.wrapping_add(skipped)..), to.get_mut(skipped..)) {
-        let len = from.len().min(to.len());
-        copy(simd, &from[..len], &mut to[..len]);
-    }
 }

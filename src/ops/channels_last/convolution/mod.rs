@@ -3,7 +3,9 @@
 mod block;
 mod depthwise;
 mod direct;
+mod sliding;
 mod source;
+mod windows;
 mod winograd;
 
 pub use block::{Block, Stage};
@@ -19,9 +21,8 @@ use crate::cpu::simd::lanes;
 use crate::ops::weight::Pack;
 use crate::ops::window::Axis;
 
-/// Below either, scaling to int16 and back costs more than it saves. Measured.
-const LEAST_FAST_DEPTH: usize = 48;
-const LEAST_FAST_OUTPUTS: usize = 24;
+/// Below these depths with these outputs, scaling to int16 and back costs more than it saves. Measured.
+const LEAST_FAST_SHAPES: [[usize; 2]; 2] = [[48, 24], [32, 64]];
 /// So few channels are a picture's. Its windows are nearly flat, and filters keep only the little that
 /// varies, which rounding would swamp.
 const MOST_PICTURE_CHANNELS: usize = 4;
@@ -80,9 +81,8 @@ impl Filter {
     /// Of one group. Winograd's f32 is faster than a direct product in int16, and so is a small product's.
     pub fn packing(&self, level: Level) -> Packing {
         let depth = self.taps() * self.inputs;
-        let gains =
-            depth >= LEAST_FAST_DEPTH && self.outputs >= LEAST_FAST_OUTPUTS && !self.suits_winograd(level);
-        let may_round = gains && self.inputs > MOST_PICTURE_CHANNELS;
+        let is_large = LEAST_FAST_SHAPES.iter().any(|least| depth >= least[0] && self.outputs >= least[1]);
+        let may_round = is_large && !self.suits_winograd(level) && self.inputs > MOST_PICTURE_CHANNELS;
         Packing::new(level, if may_round { self.precision } else { Precision::Exact }, [depth, self.outputs])
     }
 

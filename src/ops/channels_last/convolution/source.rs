@@ -7,7 +7,6 @@ use fearless_simd::{Level, dispatch};
 use crate::Result;
 use crate::cpu::Cpu;
 use crate::cpu::rows::{Rows, RowsMut};
-use crate::cpu::simd::copy;
 
 #[derive(Clone, Copy)]
 pub struct Source<'a> {
@@ -71,10 +70,7 @@ impl<'a> Source<'a> {
 
     pub fn copy_to(&self, level: Level, pixels: Range<usize>, channels: Range<usize>, to: &mut RowsMut) {
         dispatch!(level, simd => for (piece, place) in self.pieces(channels) {
-            let mut to = to.columns(place);
-            for (row, pixel) in pixels.clone().enumerate() {
-                copy(simd, piece.row(pixel), to.row(row));
-            }
+            to.part(0..pixels.len(), place).copy_from(simd, piece.rows(pixels.clone()));
         });
     }
 

@@ -16,7 +16,7 @@ use fearless_simd::{Level, dispatch, f32x16};
 use super::{Filter, Layer, Source};
 use crate::Result;
 use crate::cpu::matmul::{Ahead, Cuts, Packed, Precision, Product, Work};
-use crate::cpu::rows::{Rows, RowsMut};
+use crate::cpu::rows::{Rows, RowsMut, spread_stride};
 use crate::cpu::simd::{MAX_LANES, covering, lanes, read, write};
 use crate::cpu::{Cpu, Scratch};
 
@@ -138,13 +138,12 @@ struct Stack<'a> {
     values: Scratch<'a, f32>,
     rows: usize,
     stride: usize,
-    /// An odd number of cache lines, which spreads the positions over the cache's sets.
     pitch: usize,
 }
 
 impl<'a> Stack<'a> {
     fn new(cpu: &Cpu<'a>, positions: usize, [rows, stride]: [usize; 2]) -> Result<Self> {
-        let pitch = ((rows * stride).div_ceil(MAX_LANES) | 1) * MAX_LANES;
+        let pitch = spread_stride(rows * stride);
         Ok(Self { values: cpu.scratch(&[positions, pitch])?, rows, stride, pitch })
     }
 
