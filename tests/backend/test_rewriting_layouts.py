@@ -7,6 +7,7 @@ import onnx
 import pytest
 from numpy.testing import assert_allclose
 from onnx import numpy_helper
+from tritonclient.utils import InferenceServerException
 
 from harness import sessions
 from harness.networks import Network, mobilenet_v2, unet
@@ -159,6 +160,16 @@ def test_a_depthwise_layer_joins_the_pointwise_ones_beside_it(packed_ops, layers
     assert packed_ops(net.model([y]), image()) == expected
 
 
+@pytest.mark.parametrize("columns", [[[0, 2, 4], [1, 3, -1]], [[5]], [1, 2]])
+def test_a_traced_unfold_picks_the_same_pixels(packed_ops, columns):
+    net = Network(WIDTH)
+    lines = net.op("Gather", net.conv("x", WIDTH), net.constant(np.array([[0, 2], [1, 3], [2, 4]])), axis=2)
+    windows = net.op("Gather", lines, net.constant(np.array(columns)), axis=4)
+    flat = net.op("Reshape", windows, net.constant(np.array([0, WIDTH, 1, -1])))
+    ops = packed_ops(net.model([flat]), image(), edges=True)
+    assert ops["MoveChannels"] == (1 if np.ndim(columns) == 2 else 2)
+
+
 def enlarged(net, y, scale, mode):
     settings = NEAREST if mode == "nearest" else {"mode": mode}
     if scale:
@@ -183,6 +194,16 @@ def test_joined_maps_are_mixed_before_they_are_enlarged(
     y = net.op("Relu", net.conv(net.op("Concat", *parts, axis=1, channels=55), 12, kernel))
     ops = packed_ops(net.model([y]), image())
     assert (ops[CONV], ops["ChannelsLastResizedSum"], ops["Relu"]) == (convolutions, sums, 0)
+
+
+def test_joined_maps_of_different_sizes_are_refused(cpu_server, name):
+    """One line would broadcast over the two that it is enlarged to."""
+    net = Network(WIDTH)
+    parts = [enlarged(net, net.conv("x", 16, stride=2), 2, "nearest"), net.conv("x", 16)]
+    cpu_server.load(name, net.model([net.conv(net.op("Concat", *parts, axis=1, channels=32), 12, 1)]))
+    with pytest.raises(InferenceServerException, match=r"differ in size|Concat"):
+        cpu_server.http.infer(name, image(WIDTH, (1, 8)))
+    assert [y.shape[2:] for y in cpu_server.http.infer(name, image(WIDTH, (2, 8))).values()] == [(2, 8)]
 
 
 @pytest.mark.parametrize("other", [lambda net, y: y, lambda net, y: net.op("GlobalAveragePool", y)])

@@ -18,6 +18,7 @@ pub fn lay_out(patch: &Patch, context: &Context) -> Option<()> {
     match patch.node {
         node if node.is("Transpose") && is_for_cpu => transposes::merge(patch).or_else(|| recognize(patch)),
         node if node.is("Reshape") && is_for_cpu && transposes::shuffle(patch).is_some() => Some(()),
+        node if node.is("Gather") && is_for_cpu && transposes::unfold(patch).is_some() => Some(()),
         node if node.is_standard() => layers::follow(patch, is_for_cpu),
         _ if is_for_cpu => cpu_convolutions::settle(patch).or_else(|| layers::follow_ours(patch)),
         _ => gpu_convolutions::settle(patch, context),

@@ -86,6 +86,22 @@ pub fn shuffle(patch: &Patch) -> Option<()> {
     )
 }
 
+/// PyTorch traces Unfold as a Gather of lines and one of columns, each by a matrix. On a twin they copy whole pixels,
+/// where ORT would pick single values.
+pub fn unfold(patch: &Patch) -> Option<()> {
+    let by_matrix = |node: &Node, axis| {
+        let [input, indices] = node.inputs[..].try_into().ok()?;
+        (node.is("Gather") && node.int("axis", 0)? == axis && patch[indices].rank()? == 2)
+            .then_some((input, indices))
+    };
+    let (picked, columns) = by_matrix(patch.node, 4)?;
+    let (map, lines) = by_matrix(patch.sole_source(picked)?, 2)?;
+    let gather =
+        |input, indices, axis: i64| patch.add(Node::standard("Gather", &[input, indices]).with("axis", axis));
+    let windows = gather(gather(twin(patch, map)?, lines, 1), columns, 3);
+    patch.finish(reordering(windows, &[0, 5, 1, 2, 3, 4]))
+}
+
 /// ORT's own Transpose takes one thread for these.
 pub fn adopt(patch: &Patch, _: &Context) -> Option<()> {
     let order = order_of(patch.node).filter(|order| *order == MOVED_AXES || *order == TO_CHANNELS_LAST)?;
